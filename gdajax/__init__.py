@@ -1,0 +1,129 @@
+"""Gaussian discriminant analysis as pure JAX functions."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from gdajax.construction import from_moments
+from gdajax.covariance import LowRank
+from gdajax.decisions import conditional_risk, decide
+from gdajax.diagnosis import Diagnosis, FallbackWarning, diagnose
+from gdajax.estimation import estimate
+from gdajax.fisher import FisherBasis, fisher_basis, project, reduce_rank
+from gdajax.fitting import fit
+from gdajax.geometry import Boundary, Ellipsoids, boundary, ellipsoids, transform, whiten
+from gdajax.model import Model
+from gdajax.moments import Moments
+from gdajax.params import Params
+from gdajax.regularizers import OAS, Friedman, LedoitWolf, Regularizer, Ridge, ShrunkenCentroids
+from gdajax.sampling import sample, sample_features
+from gdajax.scoring import (
+    log_density,
+    log_joint,
+    log_likelihood,
+    log_posterior,
+    mahalanobis_sq,
+    predict,
+    predict_proba,
+)
+from gdajax.stats import Stats, merge, merge_all, summarize
+
+__all__ = [
+    "OAS",
+    "Boundary",
+    "CollapseWarning",
+    "ConvergenceWarning",
+    "Diagnosis",
+    "Ellipsoids",
+    "FallbackWarning",
+    "FisherBasis",
+    "FormatError",
+    "Friedman",
+    "LedoitWolf",
+    "LowRank",
+    "Mixture",
+    "Model",
+    "Moments",
+    "Params",
+    "Regularizer",
+    "Ridge",
+    "ShrunkenCentroids",
+    "Stats",
+    "Student",
+    "bayes",
+    "boundary",
+    "calibration",
+    "conditional_risk",
+    "decide",
+    "diagnose",
+    "ellipsoids",
+    "estimate",
+    "fisher_basis",
+    "fit",
+    "fit_incomplete",
+    "fit_mixture",
+    "fit_student",
+    "from_moments",
+    "impute",
+    "load",
+    "log_density",
+    "log_joint",
+    "log_likelihood",
+    "log_posterior",
+    "mahalanobis_sq",
+    "merge",
+    "merge_all",
+    "metrics",
+    "outliers",
+    "predict",
+    "predict_proba",
+    "project",
+    "reduce_rank",
+    "responsibilities",
+    "sample",
+    "sample_features",
+    "save",
+    "select",
+    "select_mixture",
+    "simulate",
+    "streaming",
+    "summarize",
+    "train",
+    "transform",
+    "whiten",
+]
+
+if TYPE_CHECKING:
+    from gdajax import bayes, calibration, metrics, outliers, select, simulate, streaming, train
+    from gdajax import mcmc as mcmc
+    from gdajax import plot as plot
+    from gdajax import sklearn as sklearn
+    from gdajax.em import (
+        CollapseWarning,
+        ConvergenceWarning,
+        Mixture,
+        fit_incomplete,
+        fit_mixture,
+        fit_student,
+        impute,
+        responsibilities,
+        select_mixture,
+    )
+    from gdajax.storage import FormatError, load, save
+    from gdajax.student import Student
+else:
+    # What is built on the core loads on first use. That keeps the import quick, and free of
+    # optional packages.
+    _MODULES = {"bayes", "calibration", "metrics", "outliers", "select", "simulate", "streaming"}
+    _MODULES |= {"em", "train", "mcmc", "plot", "sklearn"}
+    _HOMES = {"FormatError": "storage", "load": "storage", "save": "storage", "Student": "student"}
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return importlib.import_module(f"gdajax.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'gdajax' has no attribute {name!r}")
+        home = importlib.import_module(f"gdajax.{_HOMES.get(name, 'em')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__():
+        return __all__

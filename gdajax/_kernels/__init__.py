@@ -1,0 +1,1 @@
+"""Blocked sums, products and small factorisations: the only code that knows about backends."""

@@ -1,0 +1,154 @@
+"""Rows laid out once in blocks of one class each, for fits that pass over them many times.
+
+A block holds its rows as columns, so that work on each row vectorises whatever the width.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdajax._kernels.arithmetic import take
+from gdajax._kernels.control import branch
+from gdajax._kernels.devices import varying_like
+from gdajax._kernels.grouping import group_rows, partial_sums
+from gdajax._kernels.loops import even_chunks
+from gdajax._kernels.platforms import CPU, Tuning, tuned
+
+T = TypeVar("T")
+Axes: TypeAlias = tuple[Hashable, ...]
+"""The named axes over which the rows are divided; empty on one device."""
+
+# A long block would round its sums too coarsely, and leave the cache.
+SHORTEST_BLOCK, LONGEST_BLOCK = 16, 512
+
+
+def total(tree: T, axes: Axes) -> T:
+    """The sum over the devices."""
+    summed: T = lax.psum(tree, axes) if axes else tree
+    return summed
+
+
+class Blocks(NamedTuple):
+    """B blocks of n rows. Padding has weight 0."""
+
+    x: Array
+    """`(B, d, n)`."""
+    weights: Array
+    """`(B, n)`."""
+    classes: Array
+    """`(B,)`."""
+    open: Array | None
+    """`(B,)`: whether a block's class is only a guess, so that its rows meet every class."""
+    observed: Array | None = None
+    """`(B, d, n)`."""
+
+
+def block_rows(
+    labels: Array, guessed: Array | None, num_classes: int
+) -> tuple[Array, Array, Array | None]:
+    """Row numbers `(B, n)`, padded with −1, with each block's class and whether it is open."""
+    groups = num_classes
+    if guessed is not None:
+        labels, groups = jnp.where(guessed, labels + num_classes, labels), 2 * num_classes
+    size = min(LONGEST_BLOCK, len(labels) // (4 * groups))
+    size = SHORTEST_BLOCK * max(1, size // SHORTEST_BLOCK)
+    rows, ids, used = tuned(lambda tuning, own: group_rows(tuning, own, groups, size), labels)
+    is_open = None if guessed is None else (ids >= num_classes) & (jnp.arange(len(ids)) < used)
+    return rows, ids % num_classes, is_open
+
+
+def in_blocks(values: Array, rows: Array) -> Array:
+    """Values `(N, ...)` as `(B, ..., n)`. Padding repeats the first row."""
+    return jnp.moveaxis(take(values, jnp.maximum(rows, 0)), 1, -1)
+
+
+def class_totals(values: Array, classes: Array, num_classes: int) -> Array:
+    """Sums `(K, ...)` of one value for each block, in short runs so that little is rounded."""
+    copies = min(64, len(classes) // (8 * num_classes))
+    return partial_sums(values, classes, num_classes, copies).sum(0)
+
+
+def sum_blocks(
+    function: Callable[[Any, Any, Any], tuple[T, Array]],
+    by_class: Any,
+    common: Any,
+    blocks: tuple[Blocks, Any],
+    cost: int,
+) -> tuple[T, Array]:
+    """Sum `function(by_class, common, block)` over the blocks, each meeting only its own class.
+
+    The arrays of `by_class` lead with the class, or with an axis of length 1 if all classes share
+    them. `function` gets that axis cut to the block's own class, unless the block is open, and
+    its sums lead with an axis of the same kind. Its second result is one number for the block;
+    those come back as `(B,)`. `cost` is the array elements that a row needs for one class.
+    """
+    function, (count, size) = jax.jit(function), blocks[0].weights.shape
+    num_classes = max(len(leaf) for leaf in jax.tree.leaves(by_class))
+    has_open = blocks[0].open is not None
+    cost *= 2 * size * (num_classes if has_open else 1)
+
+    def add_open(fixed: Any, sums: T | None, chunk: Any) -> tuple[T, Array]:
+        parts, numbers = jax.vmap(lambda block: function(*fixed, block))(chunk)
+        parts = jax.tree.map(lambda part: part.sum(0), parts)
+        return parts if sums is None else jax.tree.map(jnp.add, sums, parts), numbers
+
+    def add_own(fixed: Any, sums: T, chunk: Any) -> tuple[T, Array]:
+        def one(block: Any) -> Any:
+            def own(array: Array) -> Array:
+                return array if len(array) == 1 else take(array, block[0].classes)[None]
+
+            closed = block[0]._replace(open=None), block[1]
+            return function(jax.tree.map(own, fixed[0]), fixed[1], closed)
+
+        def add(whole: Array, part: Array) -> Array:
+            if len(whole) == 1:
+                return whole + part.sum(0)
+            return whole.at[chunk[0].classes].add(
+                part[:, 0], mode="promise_in_bounds", wrap_negative_indices=False
+            )
+
+        parts, numbers = jax.vmap(one)(chunk)
+        return jax.tree.map(add, sums, parts), numbers
+
+    def zeros(fixed: Any, blocks: Any) -> Any:
+        return varying_like(
+            jax.tree.map(
+                lambda part: jnp.zeros(part.shape, part.dtype),
+                jax.eval_shape(function, *fixed, jax.tree.map(lambda a: a[0], blocks))[0],
+            ),
+            (fixed, blocks),
+        )
+
+    def at_once(fixed: Any, blocks: Any) -> tuple[T, Array]:
+        if has_open:
+            return add_open(fixed, None, blocks)
+        return add_own(fixed, zeros(fixed, blocks), blocks)
+
+    def kernel(tuning: Tuning, fixed: Any, blocks: Any) -> tuple[T, Array]:
+        steps, together = even_chunks(count, tuning.chunk // cost)
+        if steps == 1:
+            return at_once(fixed, blocks)
+
+        def stacked(array: Array) -> Array:
+            padding = [(0, steps * together - count)] + [(0, 0)] * (array.ndim - 1)
+            return jnp.pad(array, padding).reshape(steps, together, *array.shape[1:])
+
+        def step(sums: T, chunk: Any) -> tuple[T, Array]:
+            if not has_open:
+                return add_own(fixed, sums, chunk)
+            return branch(
+                chunk[0].open,
+                lambda: add_open(fixed, sums, chunk),
+                lambda: add_own(fixed, sums, chunk),
+            )
+
+        chunks = jax.tree.map(stacked, blocks)
+        sums, numbers = lax.scan(jax.checkpoint(step), zeros(fixed, blocks), chunks)
+        return sums, numbers.ravel()[:count]
+
+    if count * cost <= CPU.chunk:
+        return at_once((by_class, common), blocks)
+    return tuned(kernel, (by_class, common), blocks)

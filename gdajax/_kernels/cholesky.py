@@ -1,0 +1,134 @@
+"""Inverse Cholesky factors, with a test for singularity that holds in float32."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from gdajax._kernels.arithmetic import matmul, short_sum
+from gdajax._kernels.devices import on_a_mesh
+from gdajax._kernels.loops import is_one_chunk, map_rows
+
+# Small matrices are factorised side by side in array operations. That spares a LAPACK call for
+# each, and the loading of LAPACK in a first fit.
+SIDE_BY_SIDE_WIDTH = 24
+# Larger triangles are inverted by halves, which turns most of the work into matrix products.
+# It also keeps OpenBLAS from waking its threads, which then spin on XLA's cores for 0.1 s.
+DIRECT_INVERSE_WIDTH = 31
+# A dependence that is spread over many columns (rows that sum to 1, say) inflates each one little.
+# Past this many, it is judged by their sum.
+COLUMNS_PER_DEPENDENCE = 10
+
+
+def singular_below(dtype: Any) -> float:
+    """The share of a column's variance that the other columns must leave unexplained.
+
+    In float32, exactly singular matrices measure up to 4e-6 and the worst real data about 3e-4.
+    """
+    return 3e-5 if jnp.finfo(dtype).bits == 32 else 1e-12
+
+
+def least_variance(dtype: Any) -> float:
+    """The smallest variance whose terms do not underflow."""
+    return float(jnp.finfo(dtype).tiny) * 2**13
+
+
+def invert_lower(lower: Array) -> Array:
+    """The inverses of lower-triangular matrices `(..., d, d)`."""
+    width = lower.shape[-1]
+    if width <= DIRECT_INVERSE_WIDTH:
+        identity = jnp.broadcast_to(jnp.eye(width, dtype=lower.dtype), lower.shape)
+        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+    half = -(-width // 2)
+    # An odd size is padded with a unit diagonal entry, so that both halves invert as one batch.
+    odd = 2 * half - width
+    batch = [(0, 0)] * (lower.ndim - 2)
+    last = jnp.pad(lower[..., half:, half:], [*batch, (0, odd), (0, odd)])
+    last = last.at[..., -1, -1].set(1) if odd else last
+    top, bottom = invert_lower(jnp.stack([lower[..., :half, :half], last]))
+    bottom = bottom[..., : width - half, : width - half]
+    corner = -matmul(bottom, matmul(lower[..., half:, :half], top))
+    upper = jnp.pad(top, [*batch, (0, 0), (0, width - half)])
+    return jnp.concatenate([upper, jnp.concatenate([corner, bottom], -1)], -2)
+
+
+def _side_by_side(matrices: Array) -> Array:
+    """Gaussian elimination with the batch as the minor axis, where it vectorises."""
+    width = matrices.shape[-1]
+    index = jnp.arange(width)
+    rows, columns = index[:, None, None], index[None, :, None]
+
+    def pivot(j: Array | int, work: Array) -> tuple[Array, Array, Array]:
+        row = lax.dynamic_index_in_dim(work, j, keepdims=False)
+        root = lax.rsqrt(lax.dynamic_index_in_dim(row, j))
+        multipliers = jnp.where(
+            index[:, None] > j, row * root, -(index[:, None] == j).astype(row.dtype)
+        )
+        return work, multipliers, jnp.where(index[:, None] == j, 1, row) * root
+
+    def eliminate(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Columns up to j come to hold the inverse factor; the others hold the Schur complement.
+        # Carrying the pivot row keeps the compiler from working it out again for every entry.
+        work, multipliers, finished = state
+        replaced = (rows == j) | ((rows > j) & (columns == j))
+        return pivot(j + 1, jnp.where(replaced, 0, work) - multipliers[:, None] * finished[None])
+
+    work = lax.fori_loop(0, width, eliminate, pivot(0, jnp.moveaxis(matrices, 0, -1)))[0]
+    return jnp.moveaxis(jnp.where(rows >= columns, work, 0), -1, 0)
+
+
+def _one_by_one(matrices: Array) -> Array:
+    # The transpose of a symmetric matrix is already in the column order that LAPACK reads.
+    return invert_lower(lax.linalg.cholesky(matrices.mT, symmetrize_input=False))
+
+
+@custom_vmap
+def _factorise(matrices: Array) -> Array:
+    flat = matrices.reshape(-1, *matrices.shape[-2:])
+    if flat.shape[-1] <= SIDE_BY_SIDE_WIDTH:
+        return _side_by_side(flat).reshape(matrices.shape)
+    cost = 4 * flat[0].size
+    if is_one_chunk(len(flat), cost) or on_a_mesh([flat]):
+        return _one_by_one(matrices)
+    return map_rows(lambda _: _one_by_one, None, flat, cost).reshape(matrices.shape)
+
+
+@_factorise.def_vmap
+def _factorise_batched(size: int, batched: list[bool], matrices: Array) -> tuple[Array, bool]:
+    return _factorise(matrices), True
+
+
+@jax.custom_jvp
+def inverse_cholesky(matrices: Array) -> tuple[Array, Array]:
+    """Lower-triangular W with W·A·Wᵀ = I for matrices `(..., d, d)`, and A's inflation.
+
+    For a correlation matrix, the inflation is the largest variance inflation factor, max diag(A⁻¹);
+    it has no gradient. Where the factorisation fails, it is infinite and W is the identity, so that
+    a caller who then discards W still has finite gradients.
+    """
+    whitening = _factorise(matrices)
+    precisions = short_sum(whitening**2, whitening.ndim - 2)
+    # The bound keeps the derivative's products of three such factors in range.
+    worked = (precisions < jnp.finfo(matrices.dtype).eps ** -2).all(-1)
+    inflation = precisions.max(-1)
+    if matrices.shape[-1] > COLUMNS_PER_DEPENDENCE:
+        # One step of inverse iteration from the worst column estimates 1/λ_min.
+        worst = jnp.take_along_axis(whitening, precisions.argmax(-1)[..., None, None], -1)
+        spread = (matmul(worst.mT, whitening) ** 2).sum((-2, -1)) / inflation
+        inflation = jnp.maximum(inflation, spread / COLUMNS_PER_DEPENDENCE)
+    identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+    whitening = jnp.where(worked[..., None, None], whitening, identity)
+    return whitening, jnp.where(worked, inflation, jnp.inf)
+
+
+@inverse_cholesky.defjvp
+def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    # dW = −Φ(W·dA·Wᵀ)·W, where Φ keeps the lower triangle and halves the diagonal.
+    whitening, inflation = inverse_cholesky(*primals)
+    inner = matmul(matmul(whitening, tangents[0]), whitening.mT)
+    width, dtype = whitening.shape[-1], whitening.dtype
+    phi = jnp.tri(width, dtype=dtype) - 0.5 * jnp.eye(width, dtype=dtype)
+    lower = (inner + inner.mT) * jnp.broadcast_to(0.5 * phi, inner.shape)
+    return (whitening, inflation), (-matmul(lower, whitening), jnp.zeros_like(inflation))

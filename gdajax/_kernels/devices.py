@@ -1,0 +1,109 @@
+"""Rows that are spread over several devices."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import AxisType, PartitionSpec
+
+T = TypeVar("T")
+
+
+def varying_like(tree: T, like: Any) -> T:
+    """Inside `shard_map`, type the leaves as differing between devices wherever `like` does.
+
+    Loops and conditionals need that of their starting values. Elsewhere this does nothing.
+    """
+    return _cast(tree, _varying([jax.typeof(leaf) for leaf in jax.tree.leaves(like)]))
+
+
+def typed_alike(*functions: Callable[[], T]) -> list[Callable[[], T]]:
+    """The branches of a conditional, typed to differ between devices wherever any of them does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return list(functions)
+    jitted = [jax.jit(function) for function in functions]  # So that each is traced once.
+    axes = _varying([kind for function in jitted for kind in jax.make_jaxpr(function)().out_avals])
+    return [functools.partial(lambda call: _cast(call(), axes), function) for function in jitted]
+
+
+def _varying(kinds: list[Any]) -> frozenset[str]:
+    return frozenset().union(*(kind.manual_axis_type.varying for kind in kinds))
+
+
+def _cast(tree: T, axes: frozenset[str]) -> T:
+    def cast(leaf: Array) -> Array:
+        missing = tuple(axes - _varying([jax.typeof(leaf)]))
+        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    typed: T = jax.tree.map(cast, tree) if axes else tree
+    return typed
+
+
+def on_a_mesh(arrays: list[Array]) -> bool:
+    """Whether any of the arrays may be spread over devices, in a way that slicing would undo."""
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    return any(set(mesh.axis_names) - set(mesh.manual_axes) for mesh in meshes)
+
+
+def gathered(tree: T) -> T:
+    """The arrays whole on every device. On an Auto mesh, that is left to the compiler."""
+
+    def gather(leaf: Array) -> Array:
+        sharding = jax.typeof(leaf).sharding
+        return (
+            jax.reshard(leaf, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else leaf
+        )
+
+    whole: T = jax.tree.map(gather, tree)
+    return whole
+
+
+class RowLayout(NamedTuple):
+    """The mesh axes that divide the rows."""
+
+    mesh: Any
+    axes: tuple[str, ...]
+
+    def run(self, function: Callable[[Any, Any], T], fixed: Any, rows: Any, *, reduces: bool) -> T:
+        """`function(fixed, local rows)` on each device: one result in all, or one for each row."""
+        by_row, whole = PartitionSpec(self.axes), PartitionSpec()
+        if set(self.axes) <= set(self.mesh.explicit_axes):
+            rows = jax.reshard(rows, jax.NamedSharding(self.mesh, by_row))
+        result: T = jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=(whole, by_row),
+            out_specs=whole if reduces else by_row,
+            axis_names=set(self.axes),
+        )(fixed, rows)
+        return result
+
+
+def row_layout(x: Array) -> RowLayout | None:
+    """How the leading axis of `x` is spread, or None if it is not.
+
+    A trace knows an Auto mesh but not what it divides, so the rows are taken to span all of it.
+    """
+    sharding = jax.typeof(x).sharding
+    mesh, named = sharding.mesh, sharding.spec[0] if sharding.spec else None
+    if named is None:
+        kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+        axes = tuple(name for name, kind in kinds if kind == AxisType.Auto)
+    else:
+        axes = named if isinstance(named, tuple) else (named,)
+    devices = math.prod(mesh.shape[name] for name in axes)
+    if (named is None and devices == 1) or len(x) % devices:
+        return None
+    return RowLayout(mesh, axes)
+
+
+def from_first(flag: Array, tree: T, axis_name: Any) -> T:
+    """On every device, the values of the first device whose `flag` is set; zeros if none is."""
+    index = lax.axis_index(axis_name)
+    first = lax.pmin(jnp.where(flag, index, lax.axis_size(axis_name)), axis_name)
+    chosen: T = lax.psum(jax.tree.map(lambda a: jnp.where(index == first, a, 0), tree), axis_name)
+    return chosen

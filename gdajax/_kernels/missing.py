@@ -1,0 +1,35 @@
+"""The conditional distribution of each row's missing cells, at a cost set by how many there are."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from gdajax._kernels.arithmetic import einsum, matmul
+from gdajax._kernels.cholesky import inverse_cholesky
+
+
+class Conditional(NamedTuple):
+    means: Array
+    """`(C, d, n)`: the expected residuals in the missing cells, and 0 in the others."""
+    roots: Array
+    """`(C, n, q, d)`: R with RᵀR the conditional covariance, which is 0 outside those cells."""
+    log_det: Array
+    """`(C, n)`: its log-determinant over those cells."""
+
+
+def condition(precision: Array, residuals: Array, missing: Array, most: int) -> Conditional:
+    """For precisions P `(#C, d, d)`: the mean −P_mm⁻¹·P_mo·r_o and the covariance P_mm⁻¹.
+
+    `residuals` `(C, d, n)` is 0 where `missing` `(d, n)`, which it is in at most `most` cells of
+    a row. Only that many columns are factorised.
+    """
+    ranks, slots = jnp.cumsum(missing, 0, dtype=jnp.int32).T, jnp.arange(1, most + 1)
+    picks = (missing.T[:, None] & (ranks[:, None] == slots[None, :, None])).astype(residuals.dtype)
+    unused = jnp.eye(most, dtype=picks.dtype)[None] * (1 - picks.sum(-1, keepdims=True))
+    rows = einsum("nqi,cij->cnqj", picks, precision)
+    whitening, _ = inverse_cholesky(matmul(rows, picks.mT[None]) + unused[None])
+    roots = matmul(whitening, picks[None])
+    pulls = (roots * matmul(precision, residuals).mT[:, :, None]).sum(-1, keepdims=True)
+    log_det = 2 * jnp.log(jnp.diagonal(whitening, axis1=-2, axis2=-1)).sum(-1)
+    return Conditional(-(roots * pulls).sum(2).mT, roots, log_det)

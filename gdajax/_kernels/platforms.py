@@ -1,0 +1,59 @@
+"""Block sizes and formulations for the platform that a computation is lowered for."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax import lax
+
+T = TypeVar("T")
+
+
+class Tuning(NamedTuple):
+    """How a kernel divides its work."""
+
+    chunk: int
+    """Array elements that one step of a loop over rows may hold."""
+    bins: int
+    """Accumulators to spread a sum by class over, so that updates seldom meet."""
+    lanes: int
+    """Stretches of the labels that are counted side by side when grouping rows."""
+    one_hot_classes: int
+    """Up to this many classes, a sum by class is a product with indicators, not a scatter."""
+
+
+# A CPU wants chunks that stay in cache. An accelerator wants few, wide steps and no contention.
+CPU = Tuning(chunk=2**20, bins=32, lanes=512, one_hot_classes=0)
+ACCELERATOR = Tuning(chunk=2**27, bins=2**13, lanes=2**17, one_hot_classes=128)
+
+
+def tuned(kernel: Callable[..., T], *arguments: Any) -> T:
+    """Call `kernel(tuning, *arguments)`; only the lowering platform's version is compiled."""
+    result: T = lax.platform_dependent(
+        *arguments,
+        cpu=functools.partial(kernel, CPU),
+        default=functools.partial(kernel, ACCELERATOR),
+    )
+    return result
+
+
+@functools.cache
+def memory_bytes() -> float:
+    """The memory of the default device, or infinity if it does not say."""
+    statistics = jax.local_devices()[0].memory_stats()
+    if statistics and "bytes_limit" in statistics:
+        return float(statistics["bytes_limit"])
+    if hasattr(os, "sysconf"):
+        return float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return float("inf")
+
+
+def transfer_bytes() -> int:
+    """How much of a host array to send to the device at a time.
+
+    On a CPU, a small buffer is reused by the allocator, while a large one is mapped afresh, page
+    by page, at more cost than the arithmetic.
+    """
+    return 2**23 if jax.default_backend() == "cpu" else 2**28

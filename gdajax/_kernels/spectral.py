@@ -1,0 +1,79 @@
+"""Eigenvectors with gradients that stay finite where eigenvalues repeat."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
+
+
+@jax.custom_jvp
+def _known_eigenpairs(matrix: Array, values: Array, vectors: Array) -> tuple[Array, Array]:
+    """Pass on eigenpairs found elsewhere, as a differentiable function of their matrix."""
+    return values, vectors
+
+
+@_known_eigenpairs.defjvp
+def _known_eigenpairs_jvp(primals: Any, tangents: Any) -> Any:
+    values, vectors = _known_eigenpairs(*primals)
+    change = matmul(vectors, matmul(0.5 * (tangents[0] + tangents[0].T), vectors.T))
+    gaps = values[:, None] - values[None, :]
+    # Any basis of a repeated eigenvalue's space is as good as another, so it is held still.
+    eps = jnp.finfo(values.dtype).eps
+    sizes = jnp.abs(values[:, None]) + jnp.abs(values[None, :])
+    tied = jnp.abs(gaps) <= 16 * eps * (sizes + eps * values.max())
+    turn = change * divide(1, jnp.where(tied, 0, gaps))
+    return (values, vectors), (jnp.diagonal(change), matmul(turn, vectors))
+
+
+def eigenpairs(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues of a symmetric matrix, largest first, and its eigenvectors as rows."""
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(matrix))
+    return _known_eigenpairs(matrix, values[::-1], vectors.T[::-1])
+
+
+def graded_eigenpairs(matrix: Array, rank: Array) -> tuple[Array, Array]:
+    """`eigenpairs` of a covariance of that rank, with small ones exact however it is scaled.
+
+    `eigh` loses an eigenvalue below eps times the largest. QR iteration on a triangular root whose
+    large rows come first does not.
+    """
+    fixed = lax.stop_gradient(matrix)
+    order = jnp.argsort(-jnp.diagonal(fixed))
+    fixed = fixed[order][:, order]
+    scales = inverse_sqrt(jnp.diagonal(fixed))
+    values, vectors = eigenpairs(fixed * scales[None] * scales[:, None])
+    roots = jnp.where(jnp.arange(len(values)) < rank, sqrt(values), 0)
+    lower = jnp.linalg.qr(roots[:, None] * vectors * divide(1, scales)[None], mode="r").T
+    by_iteration = functools.partial(lax.linalg.svd, algorithm=lax.linalg.SvdAlgorithm.QR)
+    axes, singular, _ = lax.platform_dependent(lower, cpu=by_iteration, default=lax.linalg.svd)
+    return _known_eigenpairs(matrix, singular**2, axes.T[:, jnp.argsort(order)])
+
+
+def principal_axes(rows: Array, rank: int, *, precise: bool) -> tuple[Array, Array]:
+    """The `rank` largest eigenvalues of rowsᵀ·rows, and their eigenvectors `(rank, d)`.
+
+    It works on the shorter side of `rows`. An axis whose eigenvalue is lost in rounding is zero.
+    `precise` uses a singular value decomposition, which is slower and resolves smaller ones.
+    """
+    wide = len(rows) < rows.shape[1]
+    tall = rows.T if wide else rows
+    gram = matmul(tall.T, tall)
+    resolution = 16 * jnp.finfo(rows.dtype).eps
+    if precise:
+        _, singular, vectors = jnp.linalg.svd(lax.stop_gradient(tall), full_matrices=False)
+        values, vectors = _known_eigenpairs(gram, singular**2, vectors)
+        resolution = resolution**2
+    else:
+        values, vectors = eigenpairs(gram)
+    values, vectors = values[:rank], vectors[:rank]
+    lost = values <= resolution * values[0]
+    values = jnp.where(lost, 0, values)
+    if wide:
+        vectors = matmul(vectors, rows) * inverse_sqrt(values)[:, None]
+    missing = rank - len(values)
+    vectors = jnp.where(lost[:, None], 0, vectors)
+    return jnp.pad(values, (0, missing)), jnp.pad(vectors, ((0, missing), (0, 0)))

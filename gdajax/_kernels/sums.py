@@ -1,0 +1,168 @@
+"""Weighted sums of residuals, and of their products, about a pivot for each class."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gdajax._kernels.arithmetic import einsum, matmul, take
+from gdajax._kernels.control import with_derivative
+from gdajax._kernels.devices import varying_like
+from gdajax._kernels.grouping import Blocks, group_rows, indicators, sum_by_class
+from gdajax._kernels.loops import sum_rows
+from gdajax._kernels.platforms import CPU, Tuning
+
+Products = Literal["none", "squares", "outer"]
+Sums = tuple[Array, Array | None]
+
+# Below this many multiplications, K products over all rows cost less than grouping the rows.
+UNGROUPED_WORK = 2**22
+# Nor does grouping pay, however many rows there are, with so few entries in all the class means.
+UNGROUPED_MEANS = 32
+# From this many rows and columns on, a symmetric product is worth taking in two parts.
+HALVED_SIZE = 128
+
+
+def _residuals(
+    x: Array, pivots: Array, weights: Array | None, counted: Array | None = None
+) -> tuple[Array, Array]:
+    """x − pivots, without and with the weights. A row of weight 0 adds nothing, even NaN."""
+    residuals = x - pivots
+    if counted is not None:
+        residuals = jnp.where(counted[..., None], residuals, 0)
+    if weights is None:
+        return residuals, residuals
+    # Finite values stay, so that the derivative with respect to a zero weight is right.
+    weights = weights[..., None]
+    residuals = jnp.where((weights != 0) | jnp.isfinite(residuals), residuals, 0)
+    return residuals, weights * residuals
+
+
+def _outer_sums(left: Array, right: Array) -> tuple[Array, ...]:
+    """The symmetric Σ left_i·right_iᵀ over rows `(..., n, d)`, in the parts that `_joined` takes.
+
+    A large one comes without its lower left quarter, which saves that much arithmetic.
+    """
+    product, half = functools.partial(einsum, "...ni,...nj->...ij"), left.shape[-1] // 2
+    if min(left.shape[-2:]) < HALVED_SIZE:
+        return (product(left, right),)
+    return product(left[..., :half], right), product(left[..., half:], right[..., half:])
+
+
+def _joined(parts: tuple[Array, ...]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    top, corner = parts
+    mirrored = top[..., top.shape[-2] :].mT
+    return jnp.concatenate([top, jnp.concatenate([mirrored, corner], -1)], -2)
+
+
+def _labelled_sums(
+    tuning: Tuning, products: Products, shared: bool, pivots: Array, rows: Any, fresh: Array
+) -> Sums:
+    x, labels, weights = rows
+    num_classes, width = pivots.shape
+    residuals, weighted = _residuals(x, take(pivots, labels), weights, fresh)
+    if products == "squares" and not shared:
+        first, second = sum_by_class(tuning, (weighted, weighted * residuals), labels, num_classes)
+        return first, second
+    (first,) = sum_by_class(tuning, (weighted,), labels, num_classes)
+    if products == "none":
+        return first, None
+    if products == "squares":
+        return first, (weighted * residuals).sum(0, keepdims=True)
+    if shared:
+        return first, _joined(_outer_sums(weighted, residuals))[None]
+    spread = jnp.where(indicators(labels, num_classes).T[..., None], weighted[:, None], 0)
+    second = matmul(residuals.T, spread.reshape(len(x), -1))
+    return first, second.reshape(width, num_classes, width).swapaxes(0, 1)
+
+
+def _soft_sums(products: Products, shared: bool, pivots: Array, rows: Any, fresh: Array) -> Sums:
+    x, _, memberships = rows
+    residuals, weighted = _residuals(x[None], pivots[:, None], memberships.T, fresh[None])
+    first = weighted.sum(1)
+    if products == "none":
+        return first, None
+    outer = products == "outer"
+    second = _joined(_outer_sums(weighted, residuals)) if outer else (weighted * residuals).sum(1)
+    return first, second.sum(0, keepdims=True) if shared else second
+
+
+def _grouped_sums(
+    tuning: Tuning, pivots: Array, x: Array, labels: Array, weights: Array | None
+) -> Sums:
+    """Each class's outer products at the cost of one pooled product, n·d²."""
+    num_classes, width = pivots.shape
+    # Padding wastes half a block for each class, and every block costs a d×d update.
+    size = max(16, min(CPU.chunk // (8 * width), len(x) // (3 * num_classes)))
+    size = 1 << (size.bit_length() - 1)
+    together = max(1, min(tuning.chunk // (2 * width * max(size, width)), len(x) // size))
+    blocks = group_rows(tuning, labels, num_classes, size, together)
+
+    def steps(blocks: Blocks) -> tuple[Array, Array]:
+        return blocks.rows.reshape(-1, together, size), blocks.classes.reshape(-1, together)
+
+    def gather(data: Any, rows: Array) -> Any:
+        return jax.tree.map(lambda array: take(array, rows), data)
+
+    def add(pivots: Array, totals: Any, data: Any, rows: Array, classes: Array) -> Any:
+        residuals, weighted = _residuals(
+            data[0], take(pivots, classes)[:, None], data[1], rows >= 0
+        )
+        parts = weighted.sum(1), *_outer_sums(weighted, residuals)
+        return tuple(total.at[classes].add(part) for total, part in zip(totals, parts, strict=True))
+
+    def zeros(*like: Any) -> Any:
+        block = jax.ShapeDtypeStruct((num_classes, size, width), x.dtype)
+        shapes = [pivots.shape, *(part.shape for part in jax.eval_shape(_outer_sums, block, block))]
+        return varying_like(tuple(jnp.zeros(shape, x.dtype) for shape in shapes), like)
+
+    def in_place(pivots: Array, data: Any, blocks: Blocks) -> Any:
+        rows, classes = steps(blocks)
+        sources = jnp.maximum(rows, 0)
+
+        def step(i: Array, totals: Any) -> Any:
+            return add(pivots, totals, gather(data, sources[i]), rows[i], classes[i])
+
+        return lax.fori_loop(0, -(-blocks.used // together), step, zeros(pivots, data, blocks))
+
+    def stacked(pivots: Array, data: Any, blocks: Blocks) -> Any:
+        rows, classes = steps(blocks)
+        return lax.scan(
+            lambda totals, chunk: (jax.checkpoint(add)(pivots, totals, *chunk), None),
+            zeros(pivots, data, blocks),
+            (gather(data, jnp.maximum(rows, 0)), rows, classes),
+        )[0]
+
+    first, *second = with_derivative(in_place, stacked)(pivots, (x, weights), blocks)
+    return first, _joined(tuple(second))
+
+
+def pivoted_sums(
+    tuning: Tuning,
+    pivots: Array,
+    x: Array,
+    labels: Array | None,
+    weights: Array | None,
+    products: Products,
+    shared: bool,
+) -> Sums:
+    """Σ w·r by class `(K, d)`, and Σ w·r² or Σ w·r·rᵀ by class or pooled, for r = x − pivot.
+
+    With `labels=None`, `weights` is `(n, K)` and every row counts toward every class.
+    """
+    num_classes, width = pivots.shape
+    separate_outer = products == "outer" and not shared
+    if labels is None:
+        function = functools.partial(_soft_sums, products, shared)
+    elif separate_outer and pivots.size > UNGROUPED_MEANS and x.size * pivots.size > UNGROUPED_WORK:
+        return _grouped_sums(tuning, pivots, x, labels, weights)
+    else:
+        function = functools.partial(_labelled_sums, tuning, products, shared)
+    cost = 2 * width * (num_classes if labels is None or separate_outer else 1)
+    # A chunk's rows should outweigh the accumulators that it updates.
+    least = 4 * max(width if products == "outer" else 1, 1 if labels is None else num_classes)
+    return sum_rows(function, pivots, (x, labels, weights), max(tuning.chunk // cost, least))

@@ -1,0 +1,179 @@
+"""The two faces of a covariance structure: matrices to combine, and their factors to score with.
+
+Both hold G matrices at once. G is the number of classes, or 1 when the classes share one.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import ClassVar, Literal, Self
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int
+
+from gdajax._kernels.arithmetic import weighted_sum
+from gdajax._kernels.distances import Polynomial, Scorer
+from gdajax.covariance.support import Support
+
+
+class Covariance(ABC):
+    """Symmetric positive semi-definite matrices of one structure. They may be singular."""
+
+    correlated: ClassVar[bool]
+    """Whether the structure has entries off the diagonal."""
+
+    @abstractmethod
+    def variances(self) -> Float[Array, "g d"]:
+        """The diagonals."""
+
+    @abstractmethod
+    def dense(self) -> Float[Array, "g d d"]:
+        """The matrices in full."""
+
+    @abstractmethod
+    def apply(self, vectors: Float[Array, "m d"]) -> Float[Array, "g m d"]:
+        """Each matrix times each vector."""
+
+    @abstractmethod
+    def scaled(self, factors: Float[Array, " g"]) -> Self:
+        """Each matrix times its own factor. One matrix is repeated for as many as there are."""
+
+    @abstractmethod
+    def plus(self, other: Self) -> Self:
+        """The sum with matrices that `scaled` and `pooled` made from the same source."""
+
+    @abstractmethod
+    def pooled(self, shares: Float[Array, " g"]) -> Self:
+        """One matrix: the weighted sum of them all."""
+
+    @abstractmethod
+    def add_diagonal(self, amounts: Float[Array, " g"], variances: Float[Array, " d"]) -> Self:
+        """Each matrix plus its amount times diag(variances)."""
+
+    @abstractmethod
+    def square_trace(self, inverse_sds: Float[Array, " d"]) -> Float[Array, " g"]:
+        """tr((SΣS)²) for S = diag(inverse_sds)."""
+
+    @abstractmethod
+    def rescaled(self, scales: Float[Array, " d"]) -> "Covariance":
+        """SΣS for S = diag(scales)."""
+
+    @abstractmethod
+    def factor(self, support: Support) -> tuple["Factor", Float[Array, " g"]]:
+        """Factorise over the kept columns, and give each matrix's largest variance inflation.
+
+        That is infinite where the factorisation fails. The factor is then meaningless but finite.
+        """
+
+    def as_variances(self, values: Float[Array, " d"]) -> Float[Array, " d"]:
+        """The nearest diagonal to `values` that the structure can hold."""
+        return values
+
+    def whole_support(self) -> Support:
+        """The support that keeps every column."""
+        return Support.whole(self.variances()[0], self.most_independent())
+
+    def most_independent(self) -> int | None:
+        """A bound on the rank, or None if no column can be a combination of others."""
+        return None
+
+    def may_have_dependence(self, support: Support, deviations: Float[Array, "k d"]) -> Array:
+        """A cheap test that is False when a search for dependent columns would be wasted."""
+        return jnp.asarray(False)
+
+
+class StoredCovariance(Covariance):
+    """A structure that is one array of its distinct entries, so that `Stats` can hold it."""
+
+    kind: ClassVar[Literal["full", "diagonal", "spherical"]]
+    axes: ClassVar[int]
+    """The number of feature axes of one matrix's entries."""
+    entries: Array
+
+    @classmethod
+    @abstractmethod
+    def of(cls, entries: Array, num_features: int) -> Self:
+        """From entries `(G, d, d)`, `(G, d)` or `(G,)`, as the structure has them."""
+
+    @classmethod
+    def from_products(cls, products: Array) -> Self:
+        """From mean outer products `(G, d, d)` if `correlated`, else mean squares `(G, d)`."""
+        return cls.of(products, products.shape[-1])
+
+    @classmethod
+    def from_rows(cls, rows: Float[Array, "g m d"], weights: Float[Array, "g m"]) -> Self:
+        """Σ_i w_i·r_i·r_iᵀ for each group, as far as the structure holds it."""
+        return cls.from_products((weights[..., None] * rows * rows).sum(1))
+
+    def _with(self, entries: Array) -> Self:
+        return replace(self, entries=entries)  # type: ignore[type-var]
+
+    def _per_matrix(self, values: Array) -> Array:
+        return values.reshape(-1, *[1] * self.axes)
+
+    def scaled(self, factors: Array) -> Self:
+        return self._with(self.entries * self._per_matrix(factors))
+
+    def plus(self, other: Self) -> Self:
+        return self._with(self.entries + other.entries)
+
+    def pooled(self, shares: Array) -> Self:
+        return self._with(weighted_sum(shares, self.entries)[None])
+
+
+class Factor(ABC):
+    """Non-singular covariances over the kept columns, ready to score with.
+
+    In `whiten` and `solve`, a leading axis of length 1 meets every matrix.
+    """
+
+    support: Support
+
+    @abstractmethod
+    def log_det(self) -> Float[Array, " g"]:
+        """log|Σ|."""
+
+    @abstractmethod
+    def whiten(self, vectors: Float[Array, "#g n d"]) -> Float[Array, "g n d"]:
+        """W·v, where WᵀW = Σ⁻¹. Dropped columns give 0."""
+
+    @abstractmethod
+    def solve(self, vectors: Float[Array, "#g n d"]) -> Float[Array, "g n d"]:
+        """Σ⁻¹·v."""
+
+    @abstractmethod
+    def distances(self, means: Float[Array, "g d"]) -> Scorer:
+        """A function from rows `(n, d)` to their squared distances `(n, G)` from the means."""
+
+    @abstractmethod
+    def distance_cost(self) -> int:
+        """The array elements that `distances` holds for each row."""
+
+    @abstractmethod
+    def draw(self, key: Array, groups: Int[Array, " n"]) -> Float[Array, "n d"]:
+        """A zero-mean draw for each row, with the covariance that `groups` names."""
+
+    @abstractmethod
+    def covariance(self) -> Covariance:
+        """The matrices over all columns; singular if some were dropped."""
+
+    @abstractmethod
+    def condition(self) -> Float[Array, " g"]:
+        """The condition numbers with the columns standardised."""
+
+    @abstractmethod
+    def of_group(self, group: Int[Array, ""]) -> Self:
+        """The factor of one of the matrices."""
+
+    def polynomial(self, means: Float[Array, "g d"]) -> Polynomial | None:
+        """`distances` as a polynomial in each column, if the structure has that form."""
+        return None
+
+    def refactor(self, support: Support) -> "Factor":
+        """The factor of the same matrices over other columns."""
+        return self.covariance().factor(support)[0]
+
+
+def worst_inflation(kept: Bool[Array, " d"], usable: Bool[Array, "g d"], inflation: Array) -> Array:
+    """The inflation `(G,)`, or infinity where a kept column has no usable variance."""
+    return jnp.where((usable | ~kept[None]).all(-1), inflation, jnp.inf)

@@ -1,0 +1,93 @@
+"""The columns that a model keeps, and the subspace in which the dropped ones must lie."""
+
+from dataclasses import replace
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from gdajax._kernels.arithmetic import matmul
+from gdajax._kernels.cholesky import singular_below
+from gdajax._kernels.control import branch
+from gdajax._pytree import pytree
+
+UNCHECKED = -1.0
+
+
+@pytree
+class Support:
+    """Densities are over the kept columns. Each other column is a function of those."""
+
+    mask: Float[Array, " d"]
+    """1 for a kept column, else 0."""
+    tolerance: Float[Array, " d"]
+    """How far a dropped column may stray by rounding; negative if it is not checked."""
+    combinations: Float[Array, "r d"] | None
+    """Row i: what the i-th kept column adds to each dropped one. None if only constants drop."""
+
+    @classmethod
+    def whole(cls, like: Float[Array, " d"], most_kept: int | None) -> Self:
+        """Every column kept, with room for combinations of up to `most_kept` of them."""
+        shape = (most_kept, len(like))
+        combinations = None if most_kept is None else jnp.zeros(shape, like.dtype)
+        return cls(jnp.ones_like(like), jnp.full_like(like, UNCHECKED), combinations)
+
+    @property
+    def kept(self) -> Bool[Array, "*batch d"]:
+        return self.mask > 0.5
+
+    @property
+    def size(self) -> Float[Array, "*batch"]:
+        """The number of kept columns."""
+        return self.kept.sum(-1, dtype=self.mask.dtype)
+
+    @property
+    def dependent(self) -> Bool[Array, "*batch d"]:
+        """The columns dropped as linear combinations of others."""
+        if self.combinations is None:
+            return jnp.zeros_like(self.kept)
+        return (self.combinations != 0).any(-2) & ~self.kept
+
+    def first_kept(self, count: int) -> Array:
+        """The numbers of the first `count` kept columns, padded with 0."""
+        return jnp.nonzero(self.kept, size=count, fill_value=0)[0]
+
+    def without(self, columns: Bool[Array, " d"], tolerance: Array | float = UNCHECKED) -> Self:
+        """Drop more columns, to be checked against `tolerance`."""
+        return replace(
+            self,
+            mask=jnp.where(columns, 0, self.mask),
+            tolerance=jnp.where(columns, tolerance, self.tolerance),
+        )
+
+    def extend(self, vectors: Float[Array, "*rows d"]) -> Float[Array, "*rows d"]:
+        """Fill in the dropped columns of displacements from the kept ones."""
+        kept = jnp.broadcast_to(self.kept, vectors.shape)
+        if self.combinations is None:
+            return jnp.where(kept, vectors, 0)
+        combinations = lax.stop_gradient(self.combinations)
+        sources = vectors[..., self.first_kept(len(combinations))]
+        return jnp.where(kept, vectors, matmul(sources, combinations))
+
+    def departs(self, displacements: Float[Array, "n d"]) -> Bool[Array, " n"]:
+        """Whether each displacement leaves the subspace by more than rounding."""
+        displacements, support = lax.stop_gradient((displacements, self))
+        checked, tolerance = (
+            (~support.kept & (support.tolerance >= 0))[None],
+            support.tolerance[None],
+        )
+
+        def from_constants() -> Array:
+            return (checked & (jnp.abs(displacements) > tolerance)).any(-1)
+
+        if support.combinations is None:
+            return from_constants()
+        sizes = replace(support, combinations=jnp.abs(support.combinations))
+
+        def from_combinations() -> Array:
+            slack = singular_below(tolerance.dtype) ** 0.5 * sizes.extend(jnp.abs(displacements))
+            errors = jnp.abs(displacements - support.extend(displacements))
+            return jnp.any(checked & (errors > tolerance + slack), -1)
+
+        return branch(support.dependent, from_combinations, from_constants)

@@ -1,0 +1,114 @@
+"""The saved format: which types a file may hold, and their passage to JSON and named arrays.
+
+A file that was once written must load for ever. So the names below are the format's own, and do not
+follow the code. To change a saved type's fields or their meaning, raise `VERSION`, make `decode`
+convert the older nodes, and add fixtures for the new version beside the old ones.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gdajax._origin import Origin
+from gdajax.bayes.posterior import Posterior
+from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
+from gdajax.covariance import LowRank, Support
+from gdajax.covariance.diagonal import DiagonalCovariance, DiagonalFactor
+from gdajax.covariance.full import FullCovariance, FullFactor
+from gdajax.covariance.low_rank import LowRankCovariance, LowRankFactor
+from gdajax.covariance.spherical import SphericalCovariance
+from gdajax.em.mixture import Mixture
+from gdajax.params import Params
+from gdajax.stats import Stats
+from gdajax.student import Student
+
+VERSION = 1
+
+# For each name in a file: its type, the fields that hold arrays or other parts, and its settings.
+TYPES: dict[str, tuple[type, str, str]] = {
+    "Params": (
+        Params,
+        "origin offsets factor class_prior counts shrinkage fallback cause",
+        "kind shared",
+    ),
+    "Stats": (Stats, "origin count_parts mean_weight offsets covariance", "kind shared"),
+    "Mixture": (Mixture, "components mixing class_prior", "shared"),
+    "Student": (Student, "params df", ""),
+    "Posterior": (Posterior, "params df mean_strength concentration stats prior stated", ""),
+    "Conjugate": (Conjugate, "offsets mean_strength scatter df concentration support", ""),
+    "Prior": (Prior, "mean scale strength mean_strength concentration df", ""),
+    "Jeffreys": (Jeffreys, "", ""),
+    "Origin": (Origin, "high low", "names"),
+    "Support": (Support, "mask tolerance combinations", ""),
+    "FullCovariance": (FullCovariance, "entries", ""),
+    "DiagonalCovariance": (DiagonalCovariance, "entries", ""),
+    "SphericalCovariance": (SphericalCovariance, "entries", "num_features"),
+    "LowRankCovariance": (LowRankCovariance, "basis loadings noise unit", "own_axes"),
+    "FullFactor": (FullFactor, "whitening support", ""),
+    "DiagonalFactor": (DiagonalFactor, "inverse_sds support", ""),
+    "LowRankFactor": (LowRankFactor, "source core support", ""),
+    "LowRank": (LowRank, "", "rank"),
+}
+WHOLE = (Params, Stats, Mixture, Student, Posterior)
+"""The types that can be a file's content. The others are their parts."""
+
+_NAMES = {entry[0]: name for name, entry in TYPES.items()}
+
+
+class FormatError(ValueError):
+    """A file is damaged, is not gdajax's, or comes from a newer version."""
+
+
+def encode(node: Any, store: Callable[[str, Any], NDArray[Any]], path: str = "") -> Any:
+    """A part of a model as JSON data. Each array goes to `store`, under its dotted path."""
+    if node is None:
+        return None
+    if not dataclasses.is_dataclass(node):
+        array = store(path, node)
+        return {"array": path, "shape": list(array.shape), "dtype": array.dtype.name}
+    if type(node) not in _NAMES:
+        raise TypeError(f"A {type(node).__name__} is not part of the saved format.")
+    name = _NAMES[type(node)]
+    parts, settings = (names.split() for names in TYPES[name][1:])
+    fields = {
+        part: encode(getattr(node, part), store, f"{path}.{part}".lstrip(".")) for part in parts
+    }
+    fields |= {setting: _encode_setting(getattr(node, setting), store) for setting in settings}
+    return {"type": name, "fields": fields}
+
+
+def _encode_setting(value: Any, store: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_encode_setting(item, store) for item in value]
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        return value.item()
+    if isinstance(value, LowRank):
+        return encode(value, store)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(
+        f"The column name {value!r} cannot be saved. Names must be strings, numbers or tuples of "
+        "them; fit to frame.rename(columns=str)."
+    )
+
+
+def decode(node: Any, fetch: Callable[[str], NDArray[Any]]) -> Any:
+    """The inverse of `encode`. Only the types in `TYPES` are ever built."""
+    if isinstance(node, list):
+        return tuple(decode(item, fetch) for item in node)
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        array = fetch(node["array"])
+        if [list(array.shape), array.dtype.name] != [node["shape"], node["dtype"]]:
+            raise FormatError(f"the array {node['array']!r} is not as the header describes it")
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+    if node["type"] not in TYPES:
+        raise FormatError(f"it holds a {node['type']!r}, which may come from a newer gdajax")
+    kind, *names = TYPES[node["type"]]
+    if set(node["fields"]) != set(" ".join(names).split()):
+        raise FormatError(f"its {node['type']} has the fields {sorted(node['fields'])}")
+    return kind(**{name: decode(field, fetch) for name, field in node["fields"].items()})

@@ -1,0 +1,182 @@
+"""Running statistics: `Stats` that take in batches, forget old rows and gain classes.
+
+All but `grow` keep the shapes of `Stats`, so these can be the carry of a `scan` or part of a
+training state. `estimate` turns them into a model at any time.
+"""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from gdajax._arrays import (
+    AnyArray,
+    Data,
+    as_array,
+    check_count,
+    check_flag,
+    column_names,
+    float_type,
+    on_host,
+)
+from gdajax._kernels.arithmetic import divide, poison
+from gdajax._origin import Origin
+from gdajax.covariance import Kind, structure_of
+from gdajax.stats import Stats, merge, summarize
+
+__all__ = ["empty", "forget", "grow", "update"]
+
+
+def _check_stats(stats: Stats) -> None:
+    if not isinstance(stats, Stats):
+        raise TypeError(f"Expected the Stats from summarize or empty, not {type(stats).__name__}.")
+    if stats.offsets.ndim != 2:
+        raise ValueError(f"{stats} has batch axes. Map over them with jax.vmap.")
+
+
+def empty(
+    num_classes: int,
+    num_features: int,
+    *,
+    covariance: Kind = "full",
+    shared: bool = False,
+    dtype: DTypeLike = float,
+) -> Stats:
+    """The statistics of no rows, from which a stream starts. `dtype` is JAX's default float type.
+
+    Example:
+        >>> empty(3, 8, shared=True)
+        Stats(3 classes, 8 features, covariance='full', shared=True, float32)
+    """
+    count, width = (
+        check_count(num_classes, "num_classes"),
+        check_count(num_features, "num_features"),
+    )
+    shared, structure = check_flag(shared, "shared"), structure_of(covariance)
+    zeros = functools.partial(jnp.zeros, dtype=float_type(np.zeros(0, dtype)))
+    entries = zeros((1 if shared else count, *[width] * structure.axes))
+    return Stats(
+        origin=Origin(zeros(width), zeros(width)),
+        count_parts=zeros((2, count)),
+        mean_weight=zeros(count),
+        offsets=zeros((count, width)),
+        covariance=structure.of(entries, width),
+        kind=covariance,
+        shared=shared,
+    )
+
+
+def forget(stats: Stats, retention: Data) -> Stats:
+    """The statistics with the weight of every row so far multiplied by `retention`, in 0..1.
+
+    Means and covariances stay as they are until new rows arrive. Unless `retention` is 0, a class
+    never fades to nothing: its weight stops at about 1e-19 in float32.
+
+    Example:
+        >>> forget(summarize([[0.0], [2.0], [7.0]], [0, 0, 1]), 0.5).counts.tolist()
+        [1.0, 0.5]
+    """
+    _check_stats(stats)
+    share = as_array(retention, "retention")
+    if share.ndim or (on_host(share) and not 0 <= np.asarray(share) <= 1):
+        raise ValueError(f"retention must be one number between 0 and 1, not {retention!r}.")
+    forgotten: Stats = _forget(stats, share)
+    return forgotten
+
+
+@jax.jit
+def _forget(stats: Stats, retention: Array) -> Stats:
+    retention = retention.astype(stats.offsets.dtype)
+    # A count that underflowed would delete its class, even under a prior that the user sets.
+    least = float(np.finfo(retention.dtype).tiny) ** 0.5
+    floors = jnp.minimum(1, divide(least, jax.lax.stop_gradient(stats.counts)))
+    factors = jnp.where(retention == 0, 0, jnp.maximum(retention, floors))
+    factors = poison(~((retention >= 0) & (retention <= 1)), factors)
+    return replace(
+        stats,
+        count_parts=stats.count_parts * factors[None],
+        mean_weight=stats.mean_weight * factors,
+        offsets=jnp.where(retention == 0, 0, stats.offsets),
+    )
+
+
+def update(
+    stats: Stats,
+    x: Data,
+    y: Data,
+    *,
+    weights: Data | None = None,
+    retention: Data | None = None,
+    axis_name: Hashable | None = None,
+) -> Stats:
+    """The statistics with one more batch, after the earlier ones are discounted by `retention`.
+
+    A batch that is t calls old has weight retention^t, so the memory is about 1/(1 − retention)
+    batches. By default nothing is forgotten. The other arguments are those of `summarize`.
+
+    Example:
+        >>> stats = update(empty(1, 1), [[0.0]], [0])
+        >>> update(stats, [[3.0]], [0], retention=0.5).means.tolist()
+        [[2.0]]
+    """
+    _check_stats(stats)
+    (num_classes, width), order = stats.offsets.shape, stats.origin.column_order(column_names(x))
+    rows = as_array(x, "x")
+    if rows.shape[1:] != (width,):
+        raise ValueError(f"x must have shape (n, {width}), not {rows.shape}.")
+    batch = summarize(
+        x if order is None else rows[:, np.array(order)],
+        y,
+        num_classes=num_classes,
+        covariance=stats.kind,
+        shared=stats.shared,
+        weights=weights,
+        axis_name=axis_name,
+    )
+    return merge(stats if retention is None else forget(stats, retention), batch)
+
+
+def grow(stats: Stats, num_classes: int, *, positions: Data | None = None) -> Stats:
+    """The statistics with room for more classes, which have no rows yet.
+
+    The old classes keep their numbers, or take the distinct ones in `positions`. A new class count
+    is a new shape, and compiles afresh. To avoid that, start with spare classes: they get
+    probability 0 until they have rows.
+
+    Example:
+        >>> grow(summarize([[0.0], [2.0], [7.0]], [0, 0, 1]), 4).counts.tolist()
+        [2.0, 1.0, 0.0, 0.0]
+    """
+    _check_stats(stats)
+    old = len(stats.offsets)
+    count = check_count(num_classes, "num_classes", least=old)
+    places: AnyArray = np.arange(old) if positions is None else np.asarray(positions)
+    if not (
+        places.shape == (old,)
+        and places.dtype.kind in "iu"
+        and len(np.intersect1d(places, np.arange(count))) == old
+    ):
+        raise ValueError(
+            f"positions must be {old} distinct class numbers in 0..{count - 1}, not {positions!r}."
+        )
+    grown: Stats = _grow(stats, places, count)
+    return grown
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _grow(stats: Stats, positions: Array, num_classes: int) -> Stats:
+    def spread(values: Array) -> Array:
+        return jnp.zeros((num_classes, *values.shape[1:]), values.dtype).at[positions].set(values)
+
+    return replace(
+        stats,
+        count_parts=spread(stats.count_parts.T).T,
+        mean_weight=spread(stats.mean_weight),
+        offsets=spread(stats.offsets),
+        covariance=stats.covariance if stats.shared else jax.tree.map(spread, stats.covariance),
+    )

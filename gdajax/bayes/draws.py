@@ -1,0 +1,134 @@
+"""Parameters from a conjugate posterior: exact draws, the mean and the mode."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from gdajax import sampling
+from gdajax._arrays import check_count
+from gdajax._kernels.arithmetic import poison
+from gdajax._limits import check_memory
+from gdajax._pytree import is_traced
+from gdajax.bayes._families import family_of
+from gdajax.bayes.posterior import Posterior
+from gdajax.model import check_model
+from gdajax.params import Params
+from gdajax.stats import by_group
+from gdajax.student import log_mean_square
+
+
+def group_df(posterior: Posterior) -> Float[Array, " g"]:
+    """The predictive's degrees of freedom for each covariance."""
+    return posterior.df[:1] if posterior.shared else posterior.df
+
+
+def check_room(params: Params, num_draws: int) -> None:
+    """Refuse more draws of this model than memory holds."""
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    check_memory(
+        f"{num_draws:,} draws of {params}",
+        num_draws * size // 2,
+        params.offsets.dtype,
+        "Take fewer draws at a time. The conjugate posterior scores rows without any.",
+    )
+
+
+def sample(key: Array, posterior: Posterior, num_draws: int) -> Params:
+    """Exact, independent draws of the parameters, as one `Params` with a leading axis.
+
+    Example:
+        >>> import gdajax as gda
+        >>> posterior = gda.bayes.fit([[-2.0], [0.0], [0.0], [2.0]], [0, 0, 1, 1])
+        >>> sample(jax.random.key(0), posterior, 100).means.shape
+        (100, 2, 1)
+    """
+    check_model(posterior, Posterior)
+    num_draws = check_count(num_draws, "num_draws")
+    check_room(posterior.params, num_draws)
+    draws: Params = _sample(key, posterior, num_draws)
+    return draws
+
+
+def sample_predictive(
+    key: Array, posterior: Posterior, num_draws: int, n: int
+) -> tuple[Float[Array, "draws n d"], Int[Array, "draws n"]]:
+    """Replicated data sets of `n` rows, each from its own draw of the parameters.
+
+    For the prior predictive, pass `prior_of(posterior)` or `from_prior(...)`. For rows that are
+    independent of each other, use `gdajax.sample`.
+    """
+    parameter_key, row_key = jax.random.split(key)
+    draws = sample(parameter_key, posterior, num_draws)
+    return jax.vmap(functools.partial(sampling.sample, n=n))(
+        jax.random.split(row_key, num_draws), draws
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _sample(key: Array, posterior: Posterior, num_draws: int) -> Params:
+    params, concentration = posterior.params, posterior.concentration
+
+    def one(key: Array) -> Params:
+        keys = jax.random.split(key, 3)
+        factor = family_of(params.kind).draw(keys[0], params.factor, group_df(posterior))
+        noise = factor.draw(keys[1], jnp.arange(params.num_classes))
+        offsets = params.offsets + noise * lax.rsqrt(posterior.mean_strength)[:, None]
+        shares = params.class_prior
+        if concentration is not None:
+            # Weighting by the mean, not the concentration, carries a bad posterior's NaN along.
+            shares = jax.nn.softmax(jnp.log(shares) + log_mean_square(keys[2], 2 * concentration))
+        return replace(params, offsets=offsets, factor=factor, class_prior=shares)
+
+    return jax.vmap(one)(jax.random.split(key, num_draws))
+
+
+def mean(posterior: Posterior) -> Params:
+    """The posterior means of the class means, covariances and class probabilities.
+
+    E[Σ] = Ψ/(df − 2). It exists under the default prior; where df ≤ 2, it is a bad value.
+    """
+    check_model(posterior, Posterior)
+    if not is_traced(posterior.df) and (df := np.asarray(posterior.df)).min() <= 2:
+        raise ValueError(
+            f"The covariance of class {df.argmin()} has no posterior mean, as its predictive has "
+            f"{df.min():g} degrees of freedom and more than 2 are needed. Use bayes.mode."
+        )
+    params: Params = _mean(posterior)
+    return params
+
+
+@jax.jit
+def _mean(posterior: Posterior) -> Params:
+    params, df = posterior.params, group_df(posterior)
+    factor = family_of(params.kind).scaled(params.factor, df / (df - 2))
+    factor, shares = poison((df <= 2).any(), (factor, params.class_prior))
+    return replace(params, factor=factor, class_prior=shares)
+
+
+def mode(posterior: Posterior) -> Params:
+    """The joint mode of the posterior density of the means, covariances and class probabilities.
+
+    For QDA, Σ = Ψ/(ν + d + 2). The class probabilities are in proportion to the concentrations
+    less 1, or 0 if that is negative; if none is above 1, they are the posterior mean.
+    """
+    check_model(posterior, Posterior)
+    params: Params = _mode(posterior)
+    return params
+
+
+@jax.jit
+def _mode(posterior: Posterior) -> Params:
+    params, df, family = posterior.params, group_df(posterior), family_of(posterior.kind)
+    means = by_group(jnp.ones_like(posterior.df), params.shared) * family.cells(params.num_features)
+    divisors = df + 2 * family.excess(params.factor.support) + 2 + means
+    shares = params.class_prior
+    if posterior.concentration is not None:
+        peaks = jnp.maximum(posterior.concentration - 1, 0)
+        peaks = jnp.where((peaks.sum() > 0) & ~jnp.isnan(shares), peaks, shares)
+        shares = peaks / peaks.sum()
+    return replace(params, factor=family.scaled(params.factor, df / divisors), class_prior=shares)

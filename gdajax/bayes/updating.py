@@ -1,0 +1,331 @@
+"""From a prior and rows to the conjugate posterior, at once or a batch at a time."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdajax._arrays import Data, as_array, check_count, check_flag
+from gdajax._evaluation import query_rows
+from gdajax._kernels.arithmetic import all_finite, divide, poison, select
+from gdajax._pytree import is_traced
+from gdajax._repair import is_singular
+from gdajax._rows import Rows
+from gdajax.bayes._families import family_of
+from gdajax.bayes.posterior import Posterior
+from gdajax.bayes.priors import (
+    Conjugate,
+    Jeffreys,
+    Prior,
+    check_prior,
+    drops_columns,
+    needs_rows,
+    resolve,
+)
+from gdajax.covariance import Kind
+from gdajax.estimation import underflows
+from gdajax.model import check_class_prior, check_model, normalise_prior
+from gdajax.moments import Moments
+from gdajax.params import Params
+from gdajax.stats import OUT_OF_RANGE, Stats, by_group, merge, summarize_rows
+
+
+class Faults(NamedTuple):
+    """Why a posterior is NaN."""
+
+    stats: Array
+    no_rows: Array
+    prior: Array
+    improper: Array
+    """`(K,)`."""
+    singular: Array
+    """`(G,)`."""
+
+
+def fit(
+    x: Data,
+    y: Data,
+    *,
+    prior: Prior | Jeffreys | None = None,
+    num_classes: int | None = None,
+    covariance: Kind = "full",
+    shared: bool = False,
+    class_prior: Data | None = None,
+    weights: Data | None = None,
+    axis_name: Hashable | None = None,
+) -> Posterior:
+    """The exact posterior of a Gaussian classifier. It is a model: the Student-t predictive.
+
+    With x̄ and W a class's mean and scatter: κ = κ₀ + n, m = (κ₀m₀ + n·x̄)/κ, ν = ν₀ + n and
+    Ψ = Ψ₀ + W + (κ₀n/κ)·(x̄ − m₀)(x̄ − m₀)ᵀ. A class with no rows keeps its prior.
+
+    Args:
+        x: rows `(n, d)`.
+        y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
+        prior: a `Prior` or `Jeffreys()`. The default is proper and scaled from these rows. Unless
+            the prior has its own `scale`, constant and dependent columns are dropped.
+        num_classes: K. It is needed when the labels are traced.
+        covariance: `"full"`, `"diagonal"` or `"spherical"`.
+        shared: whether all classes have one covariance.
+        class_prior: `(K,)` known class probabilities, in place of the Dirichlet.
+        weights: `(n,)` counts, so their scale matters. 0 deletes a row whatever it holds.
+        axis_name: inside `shard_map` or `vmap`, the axis over which the rows are divided.
+
+    Raises:
+        ValueError: for a bad shape or option, a bad value, or an improper posterior. Under a
+            transformation, the last two make the posterior NaN.
+
+    Example:
+        >>> import gdajax as gda
+        >>> posterior = fit([[-2.0], [0.0], [0.0], [2.0]], [0, 0, 1, 1], prior=Jeffreys())
+        >>> print(f"{gda.predict_proba(posterior, [0.5])[1]:.4f}")
+        0.6176
+    """
+    family_of(covariance)
+    rows = Rows.of(x, y, weights, num_classes)
+    stats = summarize_rows(rows, covariance, check_flag(shared, "shared"), axis_name)
+    return posterior_of(stats, prior, class_prior, rows.check_values)
+
+
+def from_stats(
+    stats: Stats, *, prior: Prior | Jeffreys | None = None, class_prior: Data | None = None
+) -> Posterior:
+    """`bayes.fit` for rows that `summarize` and `merge` have reduced."""
+    if not isinstance(stats, Stats):
+        raise TypeError(f"from_stats takes the Stats from summarize, not {type(stats).__name__}.")
+    if stats.offsets.ndim != 2:
+        raise ValueError(f"{stats} has batch axes. Use jax.vmap(from_stats), or merge_all first.")
+    return posterior_of(stats, prior, class_prior, lambda: None)
+
+
+def from_prior(
+    prior: Prior,
+    *,
+    num_classes: int,
+    num_features: int,
+    covariance: Kind = "full",
+    shared: bool = False,
+    class_prior: Data | None = None,
+) -> Posterior:
+    """The posterior after no rows: the prior predictive, and a start for `update`.
+
+    The prior must have its own `mean`, `scale` and `mean_strength`.
+
+    Example:
+        >>> prior = Prior(mean=0.0, scale=1.0, mean_strength=1.0)
+        >>> start = from_prior(prior, num_classes=2, num_features=1)
+        >>> update(start, [[4.0]], [1]).means.tolist()
+        [[0.0], [2.0]]
+    """
+    if not isinstance(prior, Prior) or needs_rows(prior):
+        raise ValueError(
+            "Without rows, the prior must be a Prior with its own mean, scale and mean_strength."
+        )
+    width, mean = (
+        check_count(num_features, "num_features"),
+        as_array(prior.mean, "The prior's mean"),
+    )
+    # One deleted row at the prior's mean sets the origin and the float type.
+    xp: Any = np if isinstance(mean, np.ndarray) else jnp
+    row = xp.resize(mean * 1.0, (1, width))
+    return fit(
+        row,
+        np.zeros(1, np.int32),
+        prior=prior,
+        num_classes=check_count(num_classes, "num_classes"),
+        covariance=covariance,
+        shared=shared,
+        class_prior=class_prior,
+        weights=np.zeros(1, np.float32),
+    )
+
+
+def update(
+    posterior: Posterior,
+    x: Data,
+    y: Data,
+    *,
+    weights: Data | None = None,
+    axis_name: Hashable | None = None,
+) -> Posterior:
+    """The posterior after more rows, under the same prior. Their order and grouping do not matter.
+
+    A prior that was scaled from the first rows stays as it was. The one exception is that these
+    rows show a dropped column to be needed after all: the prior is then scaled from all the rows.
+    """
+    check_model(posterior, Posterior)
+    rows = Rows.of(query_rows(posterior, x), y, weights, posterior.num_classes)
+    stats = merge(
+        posterior.stats, summarize_rows(rows, posterior.kind, posterior.shared, axis_name)
+    )
+    return _checked(functools.partial(_update, posterior, stats), stats, rows.check_values)
+
+
+def prior_of(posterior: Posterior) -> Posterior:
+    """The posterior with its rows forgotten: the prior predictive, with the defaults filled in.
+
+    `bayes.sample` then draws parameters from the prior, and `bayes.sample_predictive` data sets.
+    """
+    check_model(posterior, Posterior)
+    if isinstance(posterior.stated, Jeffreys):
+        raise ValueError("Jeffreys() is improper, so it has no predictive of its own.")
+    forgotten: Posterior = _forget(posterior)
+    return forgotten
+
+
+def posterior_of(
+    stats: Stats,
+    prior: Prior | Jeffreys | None,
+    class_prior: Data | None,
+    check_rows: Callable[[], None],
+) -> Posterior:
+    """The posterior of statistics. Outside a transformation, a bad value raises."""
+    family_of(stats.kind)
+    known = check_class_prior(class_prior, stats.offsets.shape[0])
+    if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
+        check_rows()
+    run = functools.partial(_fit, stats, check_prior(prior, stats), known)
+    return _checked(run, stats, check_rows)
+
+
+def _checked(
+    run: "functools.partial[tuple[Posterior, Faults, Array]]",
+    stats: Stats,
+    check_rows: Callable[[], None],
+) -> Posterior:
+    # Few data sets have dependent columns, so an eager call compiles the search only on need.
+    search = is_traced(run.args)
+    posterior, faults, unsure = run(search=search)
+    if not search and (is_traced(unsure) or np.asarray(unsure)):
+        posterior, faults, _ = run(search=True)
+    if is_traced(faults):
+        return posterior
+    faults = jax.device_get(faults)
+    if any(fault.any() for fault in faults):
+        check_rows()
+        raise ValueError(_failure(faults, stats, isinstance(posterior.stated, Jeffreys)))
+    return posterior
+
+
+def _failure(faults: Faults, stats: Stats, flat: bool) -> str:
+    dtype, counts = stats.offsets.dtype, np.asarray(stats.counts)
+    if faults.stats:
+        return OUT_OF_RANGE.format(dtype=dtype)
+    if faults.no_rows:
+        return (
+            "There are no rows to scale the prior from: x is empty, or every weight is 0. Give a "
+            "Prior its own mean, scale and mean_strength."
+        )
+    if faults.prior:
+        return (
+            "The prior is not proper: its scale must be symmetric and positive definite, its df "
+            "above d − 1 for full covariances, and its other numbers positive."
+        )
+    if faults.improper.any():
+        k = int(np.where(faults.improper, counts, np.inf).argmin())
+        return (
+            f"Under Jeffreys() the posterior is improper: class {k} has {counts[k]:g} rows, too "
+            f"few for {stats}. The default prior is proper."
+        )
+    whose = "The pooled scatter" if stats.shared else f"Class {faults.singular.argmax()}'s scatter"
+    if flat:
+        return (
+            f"Under Jeffreys() the posterior is improper. {whose} is singular: a column is "
+            "constant or dependent on others within it. The default prior is proper."
+        )
+    return (
+        f"{whose} is singular in {dtype}, even with the prior's added. Raise the prior's strength, "
+        "remove dependent columns, or work in float64."
+    )
+
+
+def _combine(
+    stats: Stats, prior: Conjugate, stated: Prior | Jeffreys, known: Array | None
+) -> tuple[Posterior, Array]:
+    """The conjugate update, and the variance inflation of each Ψ."""
+    counts, (num_classes, width) = stats.counts, stats.offsets.shape
+    cells, rows = family_of(stats.kind).cells(width), by_group(counts, stats.shared)
+    strength, df = prior.mean_strength + counts, prior.df + cells * rows
+    borrowed = divide(prior.mean_strength, strength)
+    gaps = jnp.where(counts[:, None] == 0, 0, prior.offsets - stats.offsets)
+    offsets = jnp.where(
+        counts[:, None] == 0, prior.offsets, stats.offsets + borrowed[:, None] * gaps
+    )
+    groups = (1, -1) if stats.shared else (-1, 1)
+    # Each part is divided by the degrees of freedom first, since Ψ itself may overflow.
+    share = cells / df
+    surprise = stats.covariance.from_rows(
+        gaps.reshape(*groups, width), (borrowed * counts).reshape(groups) * share[:, None]
+    )
+    scale = stats.covariance.scaled(rows * share).plus(prior.scatter.scaled(share)).plus(surprise)
+    factor, inflation = scale.factor(prior.support)
+    concentration = prior.concentration + counts if known is None else None
+    everyone = jnp.ones(num_classes, bool)
+    shares = prior.concentration + counts if known is None else known
+    probabilities = normalise_prior(shares, everyone, counts.dtype)
+    params = Params.assemble(stats.origin, offsets, factor, probabilities, stats.kind, stats.shared)
+    df = jnp.broadcast_to(df, counts.shape)
+    return Posterior(params, df, strength, concentration, stats, prior, stated), inflation
+
+
+def _judged(
+    posterior: Posterior, inflation: Array, no_rows: Array, bad_prior: Array
+) -> tuple[Posterior, Faults]:
+    """The posterior, NaN if anything is wrong with it, and what is."""
+    stats, flat = posterior.stats, isinstance(posterior.stated, Jeffreys)
+    # A proper posterior is never singular, so it is refused only when no digit of it is left.
+    lost = ~(inflation * jnp.finfo(inflation.dtype).eps < 0.5)
+    tiny = underflows(stats, Moments.of(stats, unbiased=True)) & drops_columns(posterior.stated)
+    faults = Faults(
+        ~all_finite(stats.counts) | tiny,
+        no_rows,
+        bad_prior | ~all_finite(posterior.class_prior),
+        ~((posterior.df > 0) & (posterior.mean_strength > 0)),
+        is_singular(inflation) if flat else lost,
+    )
+    bad = jnp.stack([fault.any() for fault in faults]).any()
+    params = posterior.params
+    offsets, factor, probabilities, df = poison(
+        bad, (params.offsets, params.factor, params.class_prior, posterior.df)
+    )
+    params = replace(params, offsets=offsets, factor=factor, class_prior=probabilities)
+    return replace(posterior, params=params, df=df), faults
+
+
+@functools.partial(jax.jit, static_argnames="search")
+def _fit(
+    stats: Stats, stated: Prior | Jeffreys, known: Array | None, *, search: bool
+) -> tuple[Posterior, Faults, Array]:
+    prior, bad, unsure = resolve(stated, stats, search)
+    no_rows = (stats.counts.sum() == 0) & needs_rows(stated)
+    prior = replace(prior, df=poison(bad | no_rows, prior.df))  # Later updates are NaN too.
+    return *_judged(*_combine(stats, prior, stated, known), no_rows, bad), unsure
+
+
+@functools.partial(jax.jit, static_argnames="search")
+def _update(old: Posterior, stats: Stats, *, search: bool) -> tuple[Posterior, Faults, Array]:
+    old = jax.tree.map(lambda leaf: leaf.astype(stats.offsets.dtype), old)
+    move, stated = old.origin.minus(stats.origin)[None], old.stated
+    prior, unsure = replace(old.prior, offsets=old.prior.offsets + move), jnp.asarray(False)
+    if isinstance(stated, Prior) and stated.mean is not None:
+        stated = replace(stated, mean=stated.mean + move)
+    if drops_columns(stated):
+        fresh, _, unsure = resolve(stated, stats, search)
+        before, now = prior.support.kept, fresh.support.kept
+        prior = replace(prior, support=select((before == now).all(), fresh.support, prior.support))
+        prior = select((now & ~before).any() | isinstance(stated, Jeffreys), fresh, prior)
+    known = old.class_prior if old.concentration is None else None
+    bad = ~all_finite(prior.df)
+    return *_judged(*_combine(stats, prior, stated, known), jnp.asarray(False), bad), unsure
+
+
+@jax.jit
+def _forget(old: Posterior) -> Posterior:
+    stats = replace(jax.tree.map(jnp.zeros_like, old.stats), origin=old.origin)
+    known = old.class_prior if old.concentration is None else None
+    return _combine(stats, old.prior, old.stated, known)[0]

@@ -1,0 +1,29 @@
+"""Posterior sampling with NumPyro, for priors that are not conjugate. Needs the `numpyro` extra."""
+
+from gdajax._extras import require
+
+require("numpyro", "numpyro")
+
+from gdajax.em import ConvergenceWarning  # noqa: E402
+from gdajax.mcmc.diagnostics import Info  # noqa: E402
+from gdajax.mcmc.export import pointwise_log_likelihood, to_arviz  # noqa: E402
+from gdajax.mcmc.mixture import mixture_model  # noqa: E402
+from gdajax.mcmc.models import gaussian_model, replay  # noqa: E402
+from gdajax.mcmc.priors import LKJ, Hierarchical, InverseWishart, Prior  # noqa: E402
+from gdajax.mcmc.sampling import sample, sample_mixture  # noqa: E402
+
+__all__ = [
+    "LKJ",
+    "ConvergenceWarning",
+    "Hierarchical",
+    "Info",
+    "InverseWishart",
+    "Prior",
+    "gaussian_model",
+    "mixture_model",
+    "pointwise_log_likelihood",
+    "replay",
+    "sample",
+    "sample_mixture",
+    "to_arviz",
+]

@@ -1,0 +1,132 @@
+"""Covariances of all three structures as blocks `(G, b, p, p)`, and the Bartlett decomposition.
+
+A full matrix is one block of d columns, a diagonal one is d blocks of one, and a spherical one is
+a single 1×1 block that every column shares. A dropped column has a 1 on the diagonal and zeros
+elsewhere. Densities are of the logarithms of W's diagonal and of the entries below it, where W is
+the lower triangle with WᵀW = Σ⁻¹.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from gdajax._kernels.arithmetic import einsum, matmul
+from gdajax._kernels.cholesky import inverse_cholesky
+from gdajax.student import log_gamma_height
+
+Blocks = Float[Array, "g b p p"]
+Live = Bool[Array, "b p"]
+
+
+def product(a: Blocks, b: Blocks) -> Blocks:
+    return a * b if a.shape[-1] == 1 else matmul(a, b)
+
+
+@jax.custom_jvp
+def inverse(lower: Blocks) -> Blocks:
+    """The inverses of lower triangles, by joining diagonal blocks that double in size.
+
+    It takes products alone. On a CPU, large batched LAPACK calls that run at once can each wait
+    for the other's threads for ever.
+    """
+    index, result = np.arange(lower.shape[-1]), from_diagonal(1 / diagonal(lower))
+    for level in range((len(index) - 1).bit_length()):
+        rows, columns = index[:, None] >> level, index[None] >> level
+        corners = jnp.where(((rows == columns + 1) & (rows % 2 == 1))[None, None], lower, 0)
+        result -= matmul(result, matmul(corners, result))
+    return result
+
+
+@inverse.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    result = inverse(*primals)
+    return result, -product(result, product(jnp.tril(tangents[0]), result))
+
+
+def _on_diagonal(values: Array) -> Array:
+    size = values.shape[-2]
+    eye = np.eye(size, dtype=bool).reshape(*[1] * (values.ndim - 2), size, size)
+    return jnp.where(eye, values, 0)
+
+
+def diagonal(blocks: Array) -> Array:
+    """`(..., p, p)` to `(..., p)`, as a sum, whose gradient needs no scatter."""
+    return _on_diagonal(blocks).sum(-1)
+
+
+def from_diagonal(values: Array) -> Array:
+    """`(..., p)` to `(..., p, p)`."""
+    return _on_diagonal(values[..., None])
+
+
+def restricted(blocks: Blocks, live: Live, stand_in: float) -> Blocks:
+    """The blocks with `stand_in` on the diagonal for the dropped columns, and zeros beside it."""
+    both = (live[:, :, None] & live[:, None, :])[None]
+    return jnp.where(both, blocks, stand_in * from_diagonal((~live).astype(blocks.dtype))[None])
+
+
+def whitening(matrices: Blocks) -> Blocks:
+    """W with W·M·Wᵀ = I."""
+    if matrices.shape[-1] == 1:
+        return lax.rsqrt(matrices)
+    scales = lax.stop_gradient(lax.rsqrt(diagonal(matrices)))[..., None, :]
+    return inverse_cholesky(matrices * scales * scales.mT)[0] * scales
+
+
+def apply(blocks: Blocks, vectors: Float[Array, "c d"]) -> Float[Array, "c d"]:
+    """Each vector times its group's matrix. The groups are runs of C/G vectors."""
+    size = blocks.shape[-1]
+    split = vectors.reshape(len(blocks), -1, vectors.shape[1] // size, size)
+    return (blocks[:, None] * split[..., None, :]).sum(-1).reshape(vectors.shape)
+
+
+def ranks(live: Live, dtype: jnp.dtype) -> tuple[Array, Array]:
+    """For each kept column, `(1, b, p)`, the kept columns before it in its block, and after it."""
+    so_far = jnp.cumsum(live, -1, dtype=dtype)
+    before, after = jnp.where(live, so_far - 1, 0), jnp.where(live, so_far[:, -1:] - so_far, 0)
+    return before[None], after[None]
+
+
+def lower_triangle(packed: Float[Array, "g b t"], size: int) -> Blocks:
+    """Lower triangles from their p(p+1)/2 entries, without a scatter."""
+    folded = jnp.concatenate([packed[..., size:], packed[..., ::-1]], -1)
+    return jnp.tril(folded.reshape(*packed.shape[:-1], size, size))
+
+
+def bartlett(noise: Blocks, df: Float[Array, " g"], live: Live) -> tuple[Array, Blocks, Array]:
+    """A lower triangle A such that df·AᵀA is nearly Wishart if `noise` is standard normal.
+
+    Returns:
+        The logarithms of A's diagonal, the entries below it, and the log-Jacobian.
+    """
+    before, df = ranks(live, noise.dtype)[0], df[:, None, None]
+    noise = restricted(noise, live, 0)
+    logs = 0.5 * jnp.log1p(before / df) + diagonal(noise) * lax.rsqrt(2 * (df + before))
+    jacobian = jnp.where(live[None], jnp.log(2 * (df + before)) + before * jnp.log(df), 0)
+    return logs, jnp.tril(noise, -1) * lax.rsqrt(df)[..., None], -0.5 * jacobian.sum()
+
+
+def product_jacobian(right: Blocks, live: Live) -> Float[Array, " g"]:
+    """The log-Jacobian of multiplying a lower triangle by `right`."""
+    return (ranks(live, right.dtype)[1] * jnp.log(diagonal(right))).sum((1, 2))
+
+
+def wishart_log_density(w: Blocks, root: Blocks, df: Float[Array, " g"], live: Live) -> Array:
+    """The inverse-Wishart log-density of W, for Ψ = df·root·rootᵀ and ν = df + p − 1.
+
+    It is measured from the mode, so that no terms of the size of df cancel.
+    """
+    (before, after), df = ranks(live, w.dtype), df[:, None, None]
+    triangle, half = product(w, root), (df + before) / 2
+    logs = 2 * jnp.log(diagonal(triangle)) - jnp.log1p(before / df)
+    terms = half * (logs - jnp.expm1(logs)) + log_gamma_height(half) + after * jnp.log(df) / 2
+    terms -= df / 2 * (jnp.tril(triangle, -1) ** 2).sum(-1)
+    jacobian = jnp.broadcast_to(product_jacobian(root, live), w.shape[:1])
+    return jnp.where(live[None], terms, 0).sum() + jacobian.sum()
+
+
+def outer(lower: Blocks) -> Blocks:
+    """L·Lᵀ."""
+    return lower**2 if lower.shape[-1] == 1 else einsum("gbij,gbkj->gbik", lower, lower)

@@ -1,0 +1,225 @@
+"""The statistics in standard units, and a conjugate posterior near the one to be sampled.
+
+All of this is worked out once, before any gradient.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from gdajax import bayes
+from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, poison
+from gdajax._kernels.cholesky import singular_below
+from gdajax._origin import Origin
+from gdajax._pytree import is_traced, pytree, static
+from gdajax.bayes.priors import pooled_variances
+from gdajax.bayes.updating import posterior_of
+from gdajax.covariance import Factor, Kind, StoredCovariance, Support
+from gdajax.covariance.diagonal import DiagonalFactor
+from gdajax.covariance.full import FullFactor
+from gdajax.mcmc import _blocks as blocks
+from gdajax.mcmc._blocks import Blocks, Live
+from gdajax.mcmc.priors import (
+    LKJ,
+    LKJ_CONCENTRATION,
+    AnyPrior,
+    InverseWishart,
+    Prior,
+    conjugate_part,
+)
+from gdajax.moments import Moments
+from gdajax.stats import Stats
+
+# LKJ(2) has the correlations of an inverse-Wishart whose predictive has this `df`.
+REFERENCE_DF = 2 * LKJ_CONCENTRATION
+REFERENCE_STEPS = 4
+
+
+@pytree
+class Wishart:
+    """An inverse-Wishart with Ψ = df·root·rootᵀ and ν = df + p − 1."""
+
+    root: Blocks
+    df: Float[Array, " g"]
+
+
+@pytree
+class Frame:
+    """C Gaussians with G covariances, in standard units: (x − centre)/unit."""
+
+    origin: Origin
+    centre: Float[Array, " d"]
+    unit: Float[Array, " d"]
+    support: Support
+    live: Live
+    counts: Float[Array, " c"]
+    means: Float[Array, "c d"]
+    reach: Float[Array, " d"]
+    """The standard deviation of the default prior on the means."""
+    prior_means: Float[Array, "c d"]
+    prior_mean_strength: Float[Array, " c"]
+    """κ₀ of a conjugate prior; otherwise 0."""
+    prior_covariances: Wishart
+    concentration: Float[Array, " c"]
+    whitening: Blocks
+    """The reference: W₀, with W₀ᵀW₀ near the posterior's Σ⁻¹."""
+    df: Float[Array, " g"]
+    covariance: Blocks
+    """The maximum-likelihood covariances, whitened by W₀."""
+    pooled_whitening: Blocks
+    kind: Kind = static()
+
+    @property
+    def cells(self) -> int:
+        """The number of columns that share each variance."""
+        return len(self.unit) // self.live.size
+
+    @property
+    def rows(self) -> Float[Array, " g"]:
+        """The total weight behind each covariance."""
+        return self.counts.reshape(len(self.df), -1).sum(1)
+
+    def offsets(self, means: Float[Array, "c d"]) -> Float[Array, "c d"]:
+        """Means in standard units as offsets from the origin."""
+        return self.centre[None] + self.support.extend(means * self.unit[None])
+
+    def factor(self, whitening: Blocks) -> Factor:
+        """W in standard units as a factor in the data's."""
+        if self.kind == "full":
+            kept = blocks.restricted(whitening, self.live, 0)
+            return FullFactor(kept[:, 0] / self.unit[None, None], self.support)
+        inverse_sds = whitening[:, :, 0, 0] / self.unit[None, : len(self.live)]
+        return DiagonalFactor(inverse_sds, self.support)
+
+
+def frame_of(
+    stats: Stats, prior: AnyPrior, check_rows: Callable[[], None], groups: int | None = None
+) -> Frame:
+    """The frame of these statistics. A bad value raises, or makes it NaN under a transformation.
+
+    With `groups`, runs of classes are pooled into that many covariances.
+    """
+    posterior = posterior_of(stats, conjugate_part(prior), None, check_rows)
+    own = prior.covariances if isinstance(prior, Prior) else None
+    learned = own is not None and not isinstance(own, InverseWishart)
+    eta = None
+    if isinstance(own, LKJ) and stats.covariance.correlated and groups is None:
+        given = LKJ_CONCENTRATION if own.correlations is None else own.correlations
+        eta = getattr(given, "concentration", LKJ_CONCENTRATION)
+    groups = len(stats.covariance.entries) if groups is None else groups
+    frame: Frame
+    frame, improper = _frame(posterior, eta, groups, own is None, learned)
+    if not is_traced(improper) and (flat := np.flatnonzero(improper)).size:
+        whose = "the classes" if stats.shared else f"class {flat[0]}"
+        raise ValueError(
+            f"Under the LKJ prior the posterior is improper: within {whose}, several columns are "
+            "constant, or one is a combination of others. Use "
+            "prior=mcmc.Prior(covariances=mcmc.InverseWishart()), which is always proper."
+        )
+    return frame
+
+
+def _as_blocks(covariance: StoredCovariance, unit: Array) -> Blocks:
+    entries = covariance.entries
+    if covariance.correlated:
+        return (entries / unit[None, :, None] / unit[None, None])[:, None]
+    entries = entries.reshape(len(entries), -1)
+    return (entries / unit[None, : entries.shape[1]] ** 2)[..., None, None]
+
+
+def _learned_scatter(scatter: Blocks, df: Array, live: Live) -> Blocks:
+    """The diagonal Ψ₀ that the data favour. With it, an inverse-Wishart acts much as LKJ does."""
+    size, df = live.sum(-1, dtype=df.dtype)[None, :, None], df[:, None, None]
+    floor = jnp.where(blocks.diagonal(scatter) > 0, singular_below(df.dtype), 1 / df)
+
+    def step(_: Array, psi: Array) -> Array:
+        precisions = (blocks.whitening(scatter + blocks.from_diagonal(psi)) ** 2).sum(-2)
+        return jnp.maximum((REFERENCE_DF + size - 1) / ((df + size - 1) * precisions), floor)
+
+    start = jnp.full_like(blocks.diagonal(scatter), REFERENCE_DF - 2)
+    return blocks.from_diagonal(lax.fori_loop(0, REFERENCE_STEPS, step, start))
+
+
+def _improper(covariance: Blocks, freedom: Array, live: Live, eta: Array) -> Array:
+    """Whether more rows lie flat in a subspace than LKJ's barrier against singular R can offset."""
+    scales = inverse_sqrt(blocks.diagonal(covariance))[..., None, :]
+    values = jnp.linalg.eigvalsh(lax.stop_gradient(covariance * scales * scales.mT))[:, 0]
+    rank = (values > singular_below(values.dtype) / 4).sum(-1, dtype=values.dtype)
+    constants = ((scales[:, 0, 0] == 0) & live).sum(-1)
+    # One constant column is the scale's business, and leaves the correlations alone.
+    flat = live.sum(dtype=rank.dtype) - rank > (constants == 1).astype(rank.dtype)
+    improper: Array = flat & (freedom - rank > 2 * eta - 0.5)
+    return improper
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _frame(
+    posterior: bayes.Posterior, eta: Array | None, groups: int, conjugate: bool, learned: bool
+) -> tuple[Frame, Array]:
+    stats, prior, support = posterior.stats, posterior.prior, posterior.prior.support
+    counts, width = stats.counts, posterior.num_features
+    moments, present = Moments.of(stats, unbiased=True), counts > 0
+    variances = pooled_variances(moments)
+    stated = prior.scatter.variances().mean(0)
+    unit = jnp.sqrt(jnp.where(variances > 0, variances, jnp.where(stated > 0, stated, 1)))
+    centre = jnp.where(present.any(), moments.centre(), prior.offsets[0])
+
+    def standard(offsets: Array) -> Array:
+        return jnp.where(support.kept[None], (offsets - centre[None]) / unit[None], 0)
+
+    covariance = _as_blocks(stats.covariance, unit)
+    shape = covariance.shape[1:3]
+    live = support.kept[: shape[0] * shape[1]].reshape(shape)
+    cells, rows = width // live.size, counts.reshape(groups, -1).sum(1)
+    own_rows = counts.reshape(len(covariance), -1).sum(1)[:, None, None, None]
+    scatter = blocks.restricted(cells * own_rows * covariance, live, 0)
+    scatter = scatter.reshape(groups, -1, *scatter.shape[1:]).sum(1)
+    covariance = scatter / jnp.where(rows > 0, cells * rows, 1)[:, None, None, None]
+    freedom = jnp.maximum(counts - 1, 0).reshape(groups, -1).sum(1)
+
+    def reference(psi: Blocks, df: Array) -> Blocks:
+        return blocks.whitening(blocks.restricted(psi / df[:, None, None, None], live, 1))
+
+    firsts = slice(None, None, len(prior.df) // groups)
+    prior_psi, prior_df = cells * _as_blocks(prior.scatter, unit)[firsts], prior.df[firsts]
+    means = jnp.where(present[:, None], standard(stats.offsets), 0)
+    if conjugate:
+        df = posterior.df[:groups]
+        psi = _as_blocks(posterior.params.factor.covariance(), unit)[:, : len(live)]  # type: ignore[arg-type]
+        psi *= df[:, None, None, None]
+    else:
+        df = (REFERENCE_DF if learned else prior_df) + cells * freedom
+        psi = scatter + (_learned_scatter(scatter, df, live) if learned else prior_psi)
+    whitening = reference(psi, df)
+    improper = jnp.zeros(groups, bool) if eta is None else _improper(covariance, freedom, live, eta)
+    frame = Frame(
+        origin=stats.origin,
+        centre=centre,
+        unit=unit,
+        support=support,
+        live=live,
+        counts=counts,
+        means=means,
+        reach=2 * jnp.sqrt(1 + (means**2).max(0)),
+        prior_means=standard(prior.offsets),
+        prior_mean_strength=prior.mean_strength * conjugate,
+        prior_covariances=Wishart(blocks.inverse(reference(prior_psi, prior_df)), prior_df),
+        concentration=prior.concentration,
+        whitening=whitening,
+        df=df,
+        covariance=blocks.product(blocks.product(whitening, covariance), whitening.mT),
+        pooled_whitening=reference(psi.sum(0, keepdims=True), df.sum(keepdims=True)),
+        kind=stats.kind,
+    )
+    bad = ~all_finite(posterior.df) | improper.any()
+    return jax.tree.map(lambda leaf: _finished(leaf, bad), frame), improper
+
+
+def _finished(leaf: Array, bad: Array) -> Array:
+    # NumPyro samples in JAX's default float type.
+    return leaf if leaf.dtype == bool else poison(bad, leaf.astype(jnp.result_type(float)))

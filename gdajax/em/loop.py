@@ -1,0 +1,150 @@
+"""The fixed-point loop of every EM fit, and what it reports."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from gdajax._kernels.arithmetic import select
+from gdajax._kernels.control import branch, with_derivative
+from gdajax._kernels.devices import varying_like
+
+S = TypeVar("S")
+
+# With a regularizer the likelihood can turn, and one small change at the turn means nothing.
+QUIET_STEPS = 2
+# Rounding can send a settled fit round a cycle. Cycles up to this length are noticed.
+LONGEST_CYCLE = 8
+
+
+class ConvergenceWarning(UserWarning):
+    """An iterative fit ran out of steps."""
+
+
+class CollapseWarning(UserWarning):
+    """A covariance is held at the floor, because the likelihood would shrink it to nothing."""
+
+
+class Info(NamedTuple):
+    """How an EM fit went. With restarts, it describes the run that was kept."""
+
+    log_likelihood: Float[Array, ""]
+    """Σ w·log p(x, y) over labelled rows and Σ w·log p(x) over others, at the fitted shares."""
+    history: Float[Array, " max_steps"]
+    """The log-likelihood after each step. The last value repeats from `num_steps` on."""
+    num_steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+    collapsed: Bool[Array, "k ..."]
+    """The covariances that are held at the floor: `(K, M)` for a mixture, else `(K,)`."""
+    bic: Float[Array, ""]
+    """−2·log_likelihood + p·log Σw for p free parameters; lower is better."""
+    aic: Float[Array, ""]
+    """−2·log_likelihood + 2·p."""
+
+
+class Run(NamedTuple, Generic[S]):
+    state: S
+    history: Float[Array, "max_steps k"]
+    """The objective's terms after each step."""
+    num_steps: Array
+    quiet: Array
+    """How many steps in a row have changed the objective by less than the tolerance."""
+
+    @property
+    def converged(self) -> Array:
+        return self.quiet >= QUIET_STEPS
+
+
+def iterate(
+    step: Callable[[Any, S], tuple[S, Array]],
+    fixed: Any,
+    start: S,
+    max_steps: int,
+    tolerance: Array,
+    rounding: float,
+) -> Run[S]:
+    """Repeat `state, terms = step(fixed, state)` until the sum of the terms settles or is NaN.
+
+    `step` must close over no traced value, and None in `start` stands for a part of the state
+    that `step` only writes. A change within `rounding` counts as none, unless it reaches a new
+    height. With a tolerance of 0, every step is taken. Derivatives go through the steps taken.
+    """
+    step = jax.jit(step)
+    shapes = jax.eval_shape(step, fixed, start)
+
+    def begin(start: S, like: Any) -> Run[S]:
+        state, terms = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
+        state = jax.tree.map(
+            lambda given, zeros: zeros if given is None else given,
+            start,
+            state,
+            is_leaf=lambda part: part is None,
+        )
+        history = jnp.broadcast_to(terms, (max_steps, len(terms)))
+        return varying_like(Run(state, history, jnp.int32(0), jnp.int32(0)), like)
+
+    def latest(run: Run[S]) -> Array:
+        return run.history[jnp.maximum(run.num_steps - 1, 0)]
+
+    def active(run: Run[S]) -> Array:
+        return (run.num_steps < max_steps) & ~run.converged & ~jnp.isnan(latest(run)).any()
+
+    def advance(fixed: Any, tolerance: Array, run: Run[S]) -> Run[S]:
+        given = jax.tree.map(
+            lambda given, part: None if given is None else part,
+            start,
+            run.state,
+            is_leaf=lambda part: part is None,
+        )
+        state, terms = step(fixed, given)
+        change, eps = (terms - latest(run)).sum(), jnp.finfo(terms.dtype).eps
+        recent = run.history[jnp.maximum(run.num_steps - 1 - jnp.arange(LONGEST_CYCLE), 0)]
+        gain = (terms[None] - recent).sum(1).min()
+        small = (jnp.abs(change) < tolerance) | ((jnp.abs(change) < rounding) & (gain < eps))
+        quiet = jnp.where(small & (tolerance > 0) & (run.num_steps > 0), run.quiet + 1, 0)
+        return Run(state, run.history.at[run.num_steps].set(terms), run.num_steps + 1, quiet)
+
+    def until_settled(fixed: Any, tolerance: Array, run: Run[S]) -> Run[S]:
+        return lax.while_loop(active, functools.partial(advance, fixed, tolerance), run)
+
+    def every_step(fixed: Any, tolerance: Array, run: Run[S]) -> Run[S]:
+        # A while loop cannot be differentiated in reverse. This form skips its idle steps.
+        def one(run: Run[S], _: None) -> tuple[Run[S], None]:
+            going = active(run)
+            moved = branch(
+                going, lambda: select(going, advance(fixed, tolerance, run), run), lambda: run
+            )
+            return moved, None
+
+        return lax.scan(jax.checkpoint(one), run, length=max_steps)[0]
+
+    run = with_derivative(until_settled, every_step)(fixed, tolerance, begin(start, start))
+    taken = jnp.arange(max_steps)[:, None] < run.num_steps
+    return run._replace(history=jnp.where(taken, run.history, latest(run)[None]))
+
+
+def warn_of_trouble(info: Info, tolerance: float, stacklevel: int) -> None:
+    """Say if a concrete fit ran out of steps, or if a covariance is held at the floor."""
+    if tolerance > 0 and not info.converged:
+        warnings.warn(
+            f"EM did not converge in {int(info.num_steps)} steps. Raise max_steps or tolerance; "
+            "info.history shows the progress, and tolerance=0 asks for a fixed number of steps.",
+            ConvergenceWarning,
+            stacklevel=stacklevel + 1,
+        )
+    if len(places := np.argwhere(np.asarray(info.collapsed))):
+        k, *m = places[0].tolist()
+        which = f"component {m[0]} of class {k}" if m else f"class {k}"
+        warnings.warn(
+            f"The covariance of {which} collapsed and is held at the floor (info.collapsed): the "
+            "rows that it fits lie in a subspace, as too few rows or a discrete column do. Use a "
+            "regularizer such as Ridge(0.01), a shared covariance, or a simpler model.",
+            CollapseWarning,
+            stacklevel=stacklevel + 1,
+        )

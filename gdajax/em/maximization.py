@@ -1,0 +1,207 @@
+"""The M step: `estimate`, with the rule for singular covariances settled before the loop."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
+from gdajax._kernels.control import branch
+from gdajax._kernels.floors import floored_whitening
+from gdajax._pytree import pytree
+from gdajax._repair import is_singular, shrunk
+from gdajax.covariance import Covariance, Factor, StoredCovariance
+from gdajax.covariance.full import FullFactor
+from gdajax.em.mixture import Sharing
+from gdajax.moments import Moments, standardised_trace
+from gdajax.params import Params
+from gdajax.regularizers import Regularizer
+from gdajax.stats import Stats
+
+T = TypeVar("T")
+
+# A class whose variances are under 1/this of the pooled ones has a lower floor, in proportion.
+TIGHT_CLASS = 100
+
+
+class Expected(NamedTuple):
+    """What an E step hands to the M step. G is the number of distinct covariances."""
+
+    stats: Stats
+    """Of the K·M components, with G covariances."""
+    fourth: Float[Array, " g"] | None
+    """`Moments.fourth`, if the regularizer reads it; negative until it has been measured."""
+    stretch: Float[Array, " g"]
+    """The factor by which parameter expansion has divided each covariance; 1 without it."""
+
+
+def repeated(tree: T, count: int) -> T:
+    """Each entry of the leading axis several times in a row, so that there are `count`."""
+    longer: T = jax.tree.map(lambda a: jnp.repeat(a, count // len(a), 0), tree)
+    return longer
+
+
+def map_matrices(function: Any, factor: Factor) -> Factor:
+    """Apply a function to the arrays of a factor that have one entry for each matrix."""
+    own: Any = factor
+    mapped: Factor = replace(
+        jax.tree.map(function, replace(own, support=None)), support=factor.support
+    )
+    return mapped
+
+
+@pytree
+class Regularized:
+    """A regularizer that is given a Gaussian's fourth moments where none have been measured."""
+
+    regularizer: Regularizer
+
+    def __call__(self, moments: Moments) -> Moments:
+        if getattr(self.regularizer, "needs_rows", False):
+            squares = moments.covariance.square_trace(inverse_sqrt(moments.scale))
+            trace = standardised_trace(moments.covariance, moments.scale)
+            fourth = 2 * squares + (trace**2 if moments.covariance.correlated else squares)
+            if moments.fourth is not None:
+                fourth = jnp.where(moments.fourth < 0, fourth, moments.fourth)
+            moments = moments.replace(fourth=fourth)
+        return self.regularizer(moments)
+
+    @property
+    def requirement(self) -> str:
+        return getattr(self.regularizer, "requirement", "it must return finite Moments.")
+
+    def __repr__(self) -> str:
+        return repr(self.regularizer)
+
+
+@pytree
+class Safeguard:
+    """The constraint Σ ⪰ amount·P, with P the pooled covariance of one Gaussian for each class.
+
+    Raising the eigenvalues of P⁻¹Σ to the amount maximises the likelihood under the constraint
+    (Ingrassia 2004), so EM still climbs. It is idle above the floor, and free of units.
+    """
+
+    pooled: Factor
+    amounts: Float[Array, " #k"]
+    shrinks: Bool[Array, ""]
+    """Whether whole classes are singular, so that `fit`'s fallback applies at every step."""
+
+    @classmethod
+    def of(cls, reference: Params, floor: Array) -> Self:
+        shares = reference.counts / reference.counts.sum()
+        covariance, support = reference.factor.covariance(), reference.factor.support
+        pooled = covariance if reference.shared else covariance.pooled(shares)
+        unit = cls(pooled.factor(support)[0], floor, reference.fallback.max() > 0)
+        tightness = divide(support.size, unit._traces(reference.factor))
+        return replace(unit, amounts=floor * jnp.minimum(1, TIGHT_CLASS * tightness))
+
+    @property
+    def sds(self) -> Float[Array, " d"]:
+        """The pooled standard deviations of the kept columns, and 0 for the others."""
+        return jnp.where(self.pooled.support.kept, sqrt(self.pooled.covariance().variances()[0]), 0)
+
+    def _traces(self, factor: Factor) -> Float[Array, " g"]:
+        """tr(Σ⁻¹P), which is at least 1 over the least eigenvalue of P⁻¹Σ."""
+        pooled = self.pooled
+        root = pooled.cholesky().mT if isinstance(pooled, FullFactor) else self.sds[None, None]
+        return (factor.whiten(root) ** 2).sum((1, 2))
+
+    def factor(self, covariance: Covariance, stretch: Array) -> tuple[Factor, Bool[Array, " g"]]:
+        """The factors, and which are held at the floor.
+
+        Parameter expansion is undone for those, since it does not climb under the constraint.
+        """
+        pooled, support = self.pooled, self.pooled.support
+        amounts = repeated(self.amounts, len(stretch))
+        if not isinstance(pooled, FullFactor):
+            assert isinstance(covariance, StoredCovariance)
+            variances, least = covariance.variances(), amounts[:, None] * self.sds[None] ** 2
+            low = ((variances < least) & support.kept[None]).any(-1)
+            raised = jnp.maximum(variances * jnp.where(low, stretch, 1)[:, None], least)
+            return covariance.from_products(raised).factor(support)[0], low
+
+        plain, inflation = covariance.factor(support)
+        assert isinstance(plain, FullFactor)
+
+        def raise_eigenvalues() -> tuple[Array, Array]:
+            whitening = jnp.tril(pooled.whitening)
+            relative = matmul(whitening, matmul(covariance.dense(), whitening.mT))
+            stand_ins = jnp.diag(1 - support.mask)[None]
+            inner, least = jax.vmap(floored_whitening)(
+                relative * stretch[:, None, None] + stand_ins, amounts
+            )
+            low = suspect & ((least < amounts * stretch) | jnp.isinf(inflation))
+            raised = matmul(inner, whitening) * support.mask[None, :, None]
+            return jnp.where(low[:, None, None], raised, plain.whitening), low
+
+        suspect = is_singular(inflation) | (amounts * self._traces(plain) > 1)
+        whitening, low = branch(suspect, raise_eigenvalues, lambda: (plain.whitening, suspect))
+        return replace(plain, whitening=whitening), low
+
+
+def _textbook(stats: Stats, fourth: Array | None) -> Moments:
+    moments = Moments.of(stats, unbiased=False).replace(fourth=fourth)
+    return moments.pool((moments.by_group(moments.counts) == 0).astype(moments.counts.dtype))
+
+
+def _by_class(stats: Stats, num_classes: int) -> Stats:
+    """The statistics of whole classes, for components that share a covariance within each."""
+    counts = stats.counts.reshape(num_classes, -1)
+    offsets = stats.offsets.reshape(*counts.shape, -1)
+    shares = divide(counts, counts.sum(1, keepdims=True))[..., None]
+    anchors = jnp.take_along_axis(offsets, shares.argmax(1, keepdims=True), 1)
+    return replace(
+        stats,
+        count_parts=stats.count_parts.reshape(2, num_classes, -1).sum(-1),
+        mean_weight=stats.mean_weight.reshape(num_classes, -1).max(-1),
+        offsets=anchors[:, 0] + (shares * (offsets - anchors)).sum(1),
+    )
+
+
+def maximize(
+    expected: Expected, safeguard: Safeguard, regularizer: Regularized | None, shared: Sharing
+) -> tuple[Params, Bool[Array, " g"], Float[Array, " d"]]:
+    """The components, which covariances are at the floor, and the `scale` of their `Moments`.
+
+    The prior of the components is their share of all rows.
+    """
+    stats, groups = expected.stats, len(expected.stretch)
+    count = len(stats.offsets)
+
+    def regularized(stats: Stats, fourth: Array | None) -> Moments:
+        moments = _textbook(stats, fourth)
+        return moments if regularizer is None else regularizer(moments)
+
+    if shared == "class":
+        # A covariance is regularized by the rows of its whole class, and a mean by its own.
+        covariance, fourth = repeated((stats.covariance, expected.fourth), count)
+        offsets = regularized(replace(stats, covariance=covariance), fourth).offsets
+        moments = regularized(_by_class(stats, groups), expected.fourth)
+    else:
+        moments = regularized(stats, expected.fourth)
+        offsets = moments.offsets
+    estimate, fallback = branch(
+        safeguard.shrinks,
+        lambda: shrunk(moments, safeguard.shrinks),
+        lambda: (moments.covariance, jnp.zeros_like(moments.shrinkage)),
+    )
+    factor, low = safeguard.factor(estimate, expected.stretch)
+    if shared == "class":
+        factor = map_matrices(lambda array: repeated(array, count), factor)
+    params = Params(
+        stats.origin,
+        offsets,
+        factor,
+        stats.counts / stats.counts.sum(),
+        stats.counts,
+        repeated(moments.shrinkage, count),
+        repeated(fallback, count),
+        jnp.zeros_like(stats.counts),
+        stats.kind,
+        stats.shared,
+    )
+    return params, low, moments.scale

@@ -1,0 +1,194 @@
+"""From a user's rows and options to the arguments of the EM engine."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gdajax._arrays import AnyArray, Data, as_array, check_count, check_flag, on_host
+from gdajax._limits import check_memory
+from gdajax._origin import Origin, loses_digits
+from gdajax._pytree import is_traced, pytree, static
+from gdajax._repair import shrunk
+from gdajax._rows import Chunk, Rows, class_numbers
+from gdajax.covariance import Kind, LowRank, structure_of
+from gdajax.em.maximization import Regularized
+from gdajax.em.mixture import Sharing
+from gdajax.estimation import FromRows, estimate_checked
+from gdajax.model import check_class_prior
+from gdajax.moments import Moments
+from gdajax.params import Params
+from gdajax.regularizers import Regularizer, as_pytree
+from gdajax.scoring import predict
+from gdajax.stats import Stats, summarize_rows
+
+Summarize = Callable[[Rows, Kind, bool, Hashable | None], Stats]
+"""From rows to the statistics of one Gaussian for each class, as `summarize_rows` goes."""
+
+FLOOR = 1e-5
+
+
+def _where(mask: AnyArray, a: Any, b: Any) -> AnyArray:
+    xp: Any = jnp if any(isinstance(part, Array) for part in (mask, a, b)) else np
+    chosen: AnyArray = xp.where(mask, a, b)
+    return chosen
+
+
+def _without_unknown(y: Data, labeled: Data | None) -> tuple[Data, AnyArray | None]:
+    """The labels with class 0 in place of the unknown ones, and the checked mask."""
+    if labeled is None:
+        return y, None
+    y, mask = as_array(y, "y"), as_array(labeled, "labeled")
+    if mask.dtype != bool:
+        raise TypeError(f"labeled must be a boolean mask, True where y is known, not {mask.dtype}.")
+    if mask.shape != y.shape[:1] or y.ndim not in (1, 2):
+        raise ValueError(f"labeled must have one entry for each of y {y.shape}, not {mask.shape}.")
+    if on_host(mask) and not np.asarray(mask).any():
+        raise ValueError("labeled is False for every row. For one class, pass y=0 for all rows.")
+    if y.ndim == 1:
+        return _where(mask, y, np.zeros((), y.dtype)), mask
+    return _where(mask[:, None], y, np.eye(1, y.shape[1], dtype=y.dtype)), mask
+
+
+def for_each_class(values: AnyArray, count: int) -> AnyArray:
+    """Each row `count` times in a row, as responsibilities for that many classes need it."""
+    xp: Any = jnp if isinstance(values, Array) else np
+    copies = xp.broadcast_to(values[:, None], (len(values), count, *values.shape[1:]))
+    longer: AnyArray = copies.reshape(len(values) * count, *values.shape[1:])
+    return longer
+
+
+def _with_hard_labels(rows: Rows) -> Rows:
+    """Responsibilities as weights on one copy of the row for each class."""
+    shares = rows.y
+    if rows.weights is not None:
+        weights = rows.weights[:, None]
+        shares = _where(weights != 0, shares, 0) * weights
+    labels = np.tile(np.arange(rows.num_classes, dtype=np.int32), len(shares))
+    x = for_each_class(rows.x, rows.num_classes)
+    return replace(rows, x=x, y=labels, weights=shares.reshape(-1))
+
+
+def _cautious(moments: Moments) -> Moments:
+    """The fallback for singular estimates, whether needed or not: a few rows mislead without it."""
+    return moments.replace(covariance=shrunk(moments, jnp.asarray(True))[0])
+
+
+def _number(value: ArrayLike, name: str, rule: str, holds: Callable[[Any], Any]) -> Any:
+    """A scalar option, checked if it can be read, and otherwise NaN if it is bad."""
+    if np.ndim(value) or not (is_traced(value) or holds(np.asarray(value, float))):
+        raise ValueError(f"{name} must be one number, {rule}, not {value!r}.")
+    return jnp.where(holds(value), value, jnp.nan) if is_traced(value) else value
+
+
+@pytree
+class Problem:
+    """Checked rows and options, and the plain fit from which the safeguard is fixed."""
+
+    rows: Chunk
+    """With hard labels. An unlabelled row has the class that the labelled rows suggest."""
+    labeled: AnyArray | None
+    stats: Stats
+    reference: Params
+    class_prior: AnyArray | None
+    regularizer: Regularized | None
+    floor: ArrayLike
+    tolerance: ArrayLike
+    max_steps: int = static()
+    shared: Sharing = static()
+    incomplete: bool = static()
+    axis_name: Hashable | None = static()
+
+    @property
+    def independent(self) -> bool:
+        """Whether each class has a likelihood of its own."""
+        return self.shared is not True and self.labeled is None
+
+    @classmethod
+    def of(
+        cls,
+        rows: Rows,
+        labeled: AnyArray | None,
+        *,
+        covariance: Kind,
+        shared: Sharing,
+        class_prior: Data | None,
+        regularizer: Regularizer | None,
+        floor: ArrayLike,
+        tolerance: ArrayLike,
+        max_steps: int,
+        axis_name: Hashable | None,
+        summarize: Summarize = summarize_rows,
+        incomplete: bool = False,
+        models: int = 1,
+    ) -> Self:
+        """Check everything. `models` is the number of Gaussians that the fit holds for a class."""
+        if isinstance(covariance, LowRank):
+            raise ValueError("EM fits take covariance='full', 'diagonal' or 'spherical'.")
+        shared = shared if shared == "class" else check_flag(shared, "shared, unless 'class',")
+        max_steps, width = check_count(max_steps, "max_steps"), rows.x.shape[1]
+        floor = _number(floor, "floor", "between 0 and 1", lambda v: (v > 0) & (v < 1))
+        tolerance = _number(tolerance, "tolerance", "not negative", lambda v: v >= 0)
+        prior = check_class_prior(class_prior, rows.num_classes)
+        entries = width ** structure_of(covariance).axes
+        check_memory(
+            f"EM for {rows.num_classes * models:,} Gaussians of {width:,} features",
+            models * (rows.num_classes * (width + max_steps + (shared is not True) * entries)),
+            rows.dtype,
+            "Use shared=True or covariance='diagonal', or fewer components, restarts or steps.",
+        )
+        wrapped = as_pytree(regularizer)
+        regularized = None if wrapped is None else Regularized(wrapped)
+        given = rows
+
+        def plain_fit(rows: Rows, prior: Any, regularizer: Any) -> tuple[Stats, Params]:
+            stats = summarize(rows, covariance, shared is True, axis_name)
+
+            def check() -> None:
+                given.check_values(allow_nan=incomplete)
+
+            params = estimate_checked(
+                stats, covariance, prior, regularizer, False, FromRows(), check
+            )
+            return stats, params
+
+        if rows.y.ndim == 2:
+            labeled = None if labeled is None else for_each_class(labeled, rows.num_classes)
+            rows = _with_hard_labels(rows)
+        if labeled is not None:
+            known = labeled if rows.weights is None else _where(labeled, rows.weights, 0)
+            _, first = plain_fit(replace(rows, weights=known), None, _cautious)
+            observed = rows.x == rows.x if incomplete else None
+            guesses = predict(first, rows.x, observed=observed)
+            labels = _where(labeled, class_numbers(rows.y, rows.num_classes), guesses)
+            rows = replace(rows, y=labels)
+        stats, reference = plain_fit(rows, prior, regularized)
+        chunk = centred_chunk(rows) if incomplete else rows.whole()
+        options = prior, regularized, floor, tolerance, max_steps, shared, incomplete, axis_name
+        return cls(chunk, labeled, stats, reference, *options)
+
+
+def centred_chunk(rows: Rows) -> Chunk:
+    """`rows.whole()` for rows with NaN cells, which must not hide a column's offset."""
+    x = rows.x
+    if not isinstance(x, np.ndarray) or x.dtype.kind != "f" or not loses_digits(x, rows.dtype):
+        return rows.whole()
+    seen = ~np.isnan(x)
+    if rows.weights is not None and on_host(rows.weights):
+        seen &= np.asarray(rows.weights)[:, None] != 0
+    ranks = np.cumsum(seen, 0, dtype=np.int32)
+    chosen = [(ranks > (ranks[-1] - 1) * part // 2).argmax(0) for part in range(3)]
+    origin = Origin.near(np.take_along_axis(x, np.stack(chosen), 0), names=rows.names)
+    return replace(replace(rows, x=origin.centre(x)).whole(), origin=origin)
+
+
+def training_rows(
+    x: Data, y: Data, weights: Data | None, labeled: Data | None, num_classes: int | None
+) -> tuple[Rows, AnyArray | None]:
+    """The rows with their shapes checked, and the mask of those whose label is known."""
+    y, mask = _without_unknown(y, labeled)
+    return Rows.of(x, y, weights, num_classes), mask

@@ -1,0 +1,222 @@
+"""Leave-one-out from the statistics: the removal of a row, and refits for any kind of model.
+
+A row of weight w gives up t = min(w, 1), so an integer weight acts as that many rows. If its class
+has weight N and its residual is r, the row then lies at N/(N − t)·r from the class mean, and the
+scatter loses t·N/(N − t)·r·rᵀ.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from gdajax._arrays import float_type
+from gdajax._kernels.arithmetic import divide, poison
+from gdajax._kernels.control import branch
+from gdajax._origin import Origin
+from gdajax._pytree import is_traced, pytree, static
+from gdajax._rows import Chunk, Rows
+from gdajax._subspaces import is_wide
+from gdajax.covariance import Kind, structure_of
+from gdajax.estimation import estimate
+from gdajax.fitting import fit
+from gdajax.model import normalise_prior
+from gdajax.moments import Moments
+from gdajax.params import Params
+from gdajax.regularizers import Regularizer
+from gdajax.scoring import log_posterior
+from gdajax.stats import Stats, by_group, summarize
+
+# A downdate that leaves less than this share of a variance has lost too many digits.
+LEAST_REMAINDER = 0.02
+# Row-by-row refits beyond this many operations would run for hours.
+MOST_REFIT_WORK = 1e13
+
+
+@pytree
+class Sample:
+    """Labelled rows on the device, moved to lie near zero if they would otherwise lose digits."""
+
+    x: Float[Array, "n d"]
+    y: Int[Array, " n"]
+    weights: Float[Array, " n"] | None
+    num_classes: int = static()
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Sample":
+        if rows.y.ndim != 1:
+            raise ValueError("Leaving rows out needs labels y of shape (n,), not responsibilities.")
+        chunk = rows.whole()
+        return cls(chunk.x, chunk.y, chunk.weights, rows.num_classes)
+
+    def chunk(self) -> Chunk:
+        return Chunk(self.x, self.y, self.weights, None, None, self.num_classes, None)
+
+    def memberships(self) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+        """Labels that are safe to index with, and weights."""
+        labels, weights, _ = self.chunk().memberships()
+        assert labels is not None
+        return labels, jnp.ones(len(labels), float_type(self.x)) if weights is None else weights
+
+    def stats(self, kind: Kind, shared: bool) -> Stats:
+        options: dict[str, Any] = {"num_classes": self.num_classes, "weights": self.weights}
+        return summarize(self.x, self.y, covariance=kind, shared=shared, **options)
+
+    def sizes(self) -> Stats:
+        """Statistics that hold the classes' weights alone."""
+        labels, weights = self.memberships()
+        # A masked sum, since a scatter adds one row at a time and stalls in float32.
+        members = jnp.where(jnp.arange(self.num_classes)[:, None] == labels[None], weights[None], 0)
+        counts, zero = poison(self.chunk().memberships()[2], members.sum(1)), 0 * members[0, :1]
+        mean_weight = (divide(members, counts[:, None]) * members).sum(1)
+        parts, offsets = jnp.stack([counts, 0 * counts]), jnp.zeros_like(members[:, :1])
+        covariance = structure_of("spherical").of(zero, 1)
+        return Stats(Origin(zero, zero), parts, mean_weight, offsets, covariance, "spherical", True)
+
+    def without(self, row: Array) -> "Sample":
+        weights = self.memberships()[1]
+        return replace(self, weights=weights.at[row].add(-jnp.minimum(weights[row], 1)))
+
+    def is_wide(self) -> bool:
+        return is_wide(Rows(self.x, self.y, self.weights, self.num_classes, None))
+
+
+def held_prior(stats: Stats, class_prior: Array | None) -> Float[Array, " k"]:
+    """The prior of the fit to all rows."""
+    given = stats.counts if class_prior is None else class_prior
+    return normalise_prior(given, stats.counts != 0, stats.offsets.dtype)
+
+
+class Removal(NamedTuple):
+    """What leaving one row out does to the counts."""
+
+    own: Bool[Array, " k"]
+    stretch: Array
+    """N/(N − t), or 0 if the class is left empty."""
+    loss: Array
+    """The multiple of r·rᵀ that the scatter loses."""
+    stats: Stats
+    """With the new counts, but the old means and covariances."""
+
+    @classmethod
+    def of(cls, stats: Stats, label: Array, weight: Array) -> "Removal":
+        own, unit = jnp.arange(len(stats.offsets)) == label, jnp.minimum(weight, 1)
+        left = stats.counts[label] - unit
+        stretch = divide(stats.counts[label], left)
+        mean_weight = stats.mean_weight[label] * stretch - (2 * weight - unit) * divide(unit, left)
+        counts = jnp.where(own, left, stats.counts)
+        after = replace(
+            stats,
+            count_parts=jnp.stack([counts, jnp.zeros_like(counts)]),
+            mean_weight=jnp.where(own, mean_weight, stats.mean_weight),
+        )
+        return cls(own, stretch, unit * stretch, after)
+
+    def divisors(self, unbiased: bool) -> Float[Array, " k"]:
+        return Moments.of(self.stats, unbiased=unbiased).divisors
+
+
+def downdate(stats: Stats, x: Array, label: Array, weight: Array) -> tuple[Stats, Array]:
+    """The statistics without a row, and the least share of a variance that remains."""
+    removal = Removal.of(stats, label, weight)
+    residual = jnp.where(weight == 0, 0, stats.origin.centre(x) - stats.offsets[label])
+    losses = by_group(removal.own * removal.loss, stats.shared)
+    before, after = (by_group(s.counts, stats.shared) for s in (stats, removal.stats))
+    kept = stats.covariance.scaled(divide(before, after))
+    lost = kept.from_rows(residual[None, None], jnp.ones_like(residual[None, :1]))
+    lost = lost.scaled(-divide(losses, after))
+    mean = stats.offsets[label] - (removal.stretch - 1) * residual
+    mean = jnp.where(removal.stretch == 0, 0, mean)
+    offsets = jnp.where(removal.own[:, None], mean[None], stats.offsets)
+    remainder = 1 + divide(lost.variances(), kept.variances()).min()
+    return replace(removal.stats, offsets=offsets, covariance=kept.plus(lost)), remainder
+
+
+@pytree
+class Rule:
+    """The options of a fit."""
+
+    class_prior: Array | None
+    regularizer: Regularizer | None
+    kind: Kind = static()
+    shared: bool = static()
+    unbiased: bool = static()
+
+    @property
+    def correlated(self) -> bool:
+        return structure_of(self.kind).correlated
+
+    def estimate(self, stats: Stats, prior: Array) -> Params:
+        options: dict[str, Any] = {"regularizer": self.regularizer, "unbiased": self.unbiased}
+        return estimate(stats, class_prior=prior, **options)
+
+    def fit(self, x: Any, y: Any, weights: Any, num_classes: int, prior: Any) -> Params:
+        return fit(
+            x,
+            y,
+            num_classes=num_classes,
+            covariance=self.kind,
+            shared=self.shared,
+            class_prior=prior,
+            weights=weights,
+            regularizer=self.regularizer,
+            unbiased=self.unbiased,
+        )
+
+
+def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) -> Array:
+    """Fill in the rows that a shortcut left NaN, each by a fit of its own.
+
+    Nothing is done unless the fit to all rows was `usable`.
+    """
+    missing = _missing(log_p, sample.x, usable)
+    if is_traced(missing):
+        return branch(missing, lambda: _refit(log_p, missing, sample, rule), lambda: log_p)
+    count, (num_rows, width) = int(np.asarray(missing).sum()), sample.x.shape
+    side = min(num_rows, width) if rule.correlated else 1
+    work = count * side * width * (sample.num_classes * side if side == width else side)
+    if work > MOST_REFIT_WORK:
+        raise ValueError(
+            f"With these options, {count:,} rows of {width:,} features would each need a "
+            "factorisation of their own. Use kfold_log_posterior."
+        )
+    refitted: Array = _refit(log_p, missing, sample, rule) if count else log_p
+    return refitted
+
+
+@jax.jit
+def _missing(log_p: Array, x: Array, usable: Array) -> Array:
+    missing = jnp.isnan(log_p).any(1) & usable
+    return branch(missing, lambda: missing & jnp.isfinite(x).all(1), lambda: missing)
+
+
+@jax.jit
+def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
+    labels, weights = sample.memberships()
+    from_rows = rule.correlated and sample.is_wide()
+    stats = sample.sizes() if from_rows else sample.stats(rule.kind, rule.shared)
+    prior = held_prior(stats, rule.class_prior)
+
+    def refit(row: Array) -> Array:
+        rest = sample.without(row)
+        if from_rows:
+            model = rule.fit(rest.x, rest.y, rest.weights, rest.num_classes, prior)
+        else:
+            without, remainder = downdate(stats, sample.x[row], labels[row], weights[row])
+            # What is left may be singular, and the test for that needs nearly every digit.
+            afresh = functools.partial(rest.stats, rule.kind, rule.shared)
+            model = rule.estimate(branch(remainder < 0.5, afresh, lambda: without), prior)
+        return log_posterior(model, sample.x[row])
+
+    @jax.checkpoint
+    def step(row: Array) -> Array:
+        return branch(missing[row], lambda: refit(row), lambda: log_p[row])
+
+    # With the missing rows first, the lanes of a vmap do their refits in the same steps.
+    order = jnp.argsort(~missing)
+    return jnp.where(missing[:, None], log_p.at[order].set(lax.map(step, order)), log_p)

@@ -1,0 +1,192 @@
+"""Leave-one-out for full covariances that are blended and shrunk (Friedman 1989).
+
+In standardised coordinates, every such covariance without one row is
+
+    Σ = a·(P − β·r·rᵀ) + s·I,
+
+where P blends the class's scatter with the pooled one and does not depend on the row. In P's
+eigenvectors, Σ is a diagonal less a rank-one term, whatever a, β and s are.
+"""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
+from gdajax._kernels.cholesky import singular_below
+from gdajax._kernels.loops import map_each_row
+from gdajax._kernels.spectral import eigenpairs
+from gdajax.moments import Moments
+from gdajax.select._downdates import Removal, Sample, held_prior
+from gdajax.stats import Stats, by_group
+
+
+class Blend(NamedTuple):
+    """C = (own·W_k + pooled·W) / (own·ν_k + pooled·ν), for scatters W and divisors ν."""
+
+    own: Float[Array, "*grid g_or_1"]
+    pooled: Float[Array, "*grid g_or_1"]
+
+
+class Target(NamedTuple):
+    """Σ = keep·C + (level·tr(C)/d + ridge)·I."""
+
+    keep: Float[Array, "*grid g_or_1"]
+    level: Float[Array, "*grid g_or_1"]
+    ridge: Float[Array, "*grid g_or_1"]
+
+
+class _Frame(NamedTuple):
+    """The data in coordinates where the target of the shrinkage is the identity."""
+
+    rows: Float[Array, "n m"]
+    stats: Stats
+    width: Array
+    """The dimensions that the identity has. Any beyond m hold no data."""
+    rotated: bool
+
+
+class _Spectrum(NamedTuple):
+    values: Float[Array, "g m"]
+    vectors: Float[Array, "g m m"]
+    """As rows."""
+    sizes: Float[Array, "g m"]
+    """What each eigenvalue would be without correlations; its rounding error is in proportion."""
+    redundant: Bool[Array, "g m"]
+    """The directions in which no row differs from another."""
+    gaps: Float[Array, "k k m"]
+    """Entry (c, k) is μ_c − μ_k in the eigenvectors of class k."""
+
+
+def restandardises(num_rows: int, width: int, num_classes: int) -> bool:
+    """Whether the standard deviations must be found anew without each row.
+
+    A row that has helped to standardise the features looks nearer to its own class than it is, by
+    about √(2dK/n)/n times the noise in its scores. This tests for 0.1, on wide data.
+    """
+    return width > num_rows and 200 * num_classes * width > num_rows**3
+
+
+def _frame(sample: Sample, standardize: bool, shared: bool, unbiased: bool) -> _Frame:
+    plain = sample.stats("diagonal", True)
+    unit = Moments.of(plain, unbiased=unbiased).scale
+    unit = unit if standardize else jnp.full_like(unit, unit.mean())
+    rows = plain.origin.centre(sample.x) * inverse_sqrt(unit)[None]
+    rotated = rows.shape[1] > len(rows)
+    if rotated:
+        # n rows span at most n dimensions, so a rotation takes them to n columns.
+        finite = jnp.isfinite(rows).all(1, keepdims=True)
+        rows = jnp.where(finite, jnp.linalg.qr(jnp.where(finite, rows, 0).T, mode="r").T, jnp.nan)
+    stats = replace(sample, x=rows).stats("full", shared)
+    return _Frame(stats.origin.centre(rows), stats, (unit > 0).sum(dtype=unit.dtype), rotated)
+
+
+def _spectrum(frame: _Frame, blend: Blend) -> _Spectrum:
+    scatter = frame.stats.scatter
+    within = scatter.pooled(jnp.ones_like(scatter.variances()[:, 0]))
+    blended = scatter.scaled(blend.own).plus(within.scaled(blend.pooled))
+    values, vectors = jax.vmap(eigenpairs)(blended.entries)
+    fixed, dtype = lax.stop_gradient(vectors), values.dtype
+
+    def sizes_of(variances: Array) -> Array:
+        if frame.rotated:  # The rotation has spread each row's rounding over all its columns.
+            variances += jnp.finfo(dtype).eps * variances.sum(-1, keepdims=True)
+        return lax.stop_gradient((fixed**2 * variances[:, None]).sum(-1))
+
+    deviations = Moments.of(frame.stats, unbiased=False).deviations()
+    deviations *= jnp.sqrt(frame.stats.counts.sum())
+    spread = (matmul(fixed, within.entries) * fixed).sum(-1)
+    spread += (matmul(fixed, deviations.T[None]) ** 2).sum(-1)
+    # As in the search for dependent columns, errors grow with the distance between the classes.
+    noise = sizes_of(within.variances() + 1e-3 * (deviations**2).sum(0)[None])
+    redundant = spread <= singular_below(dtype) * noise
+    means = frame.stats.offsets
+    gaps = matmul(means[None] - means[:, None], vectors.mT).swapaxes(0, 1)
+    sizes = sizes_of(blended.variances())
+    return _Spectrum(jnp.maximum(values, 0), vectors, sizes, redundant, gaps)
+
+
+def _score_row(
+    frame: _Frame,
+    blend: Blend,
+    spectrum: _Spectrum,
+    targets: Target,
+    prior: Array,
+    unbiased: bool,
+    row: tuple[Array, Array, Array],
+) -> Float[Array, "targets k"]:
+    (x, label, weight), stats, (values, vectors, sizes, redundant) = row, frame.stats, spectrum[:4]
+    removal, cut = Removal.of(stats, label, weight), singular_below(x.dtype)
+    divisors, present = removal.divisors(unbiased), removal.stats.counts != 0
+    divisor = blend.own * by_group(divisors, stats.shared) + blend.pooled * divisors.sum()
+    loss = removal.loss * (blend.own * by_group(removal.own, stats.shared) + blend.pooled)
+
+    residual = x - stats.offsets[label]
+    turned = einsum("gij,j->gi", vectors, residual)
+    gaps = turned + spectrum.gaps[label]
+    gaps = jnp.where(removal.own[:, None], removal.stretch * turned, gaps)
+    trace = values.sum(-1) - loss * (residual**2).sum()
+    cancelled = trace < 30 * cut * values.sum(-1)
+
+    def for_target(target: Target) -> Array:
+        scale = divide(target.keep, divisor)[:, None]
+        shift = (target.level * divide(trace, divisor * frame.width) + target.ridge)[:, None]
+        dropped = redundant & (shift == 0)
+        diagonal = jnp.where(dropped, 1, scale * values + shift)
+        singular = (~dropped & (diagonal <= cut * scale * sizes)).any(-1)
+        inverse = jnp.where(dropped, 0, divide(1, diagonal))
+        pull = scale * loss[:, None] * turned * inverse
+        remainder = 1 - (pull * turned).sum(-1)
+        noise = 1 + (pull * turned * scale * sizes * inverse).sum(-1)
+        singular |= cancelled | (remainder < cut * noise)
+        remainder = jnp.where(singular, 1, remainder)
+        crossed = (gaps * pull).sum(-1) * (gaps * turned * inverse).sum(-1)
+        distances = (gaps**2 * inverse).sum(-1) + crossed / remainder
+        log_det = jnp.log(jnp.where(singular[:, None], 1, diagonal)).sum(-1) + jnp.log(remainder)
+        log_det += (frame.width - len(x)) * jnp.log(jnp.where(shift > 0, shift, 1))[:, 0]
+        scores = jnp.where(present, log(prior) - 0.5 * (distances + log_det), -jnp.inf)
+        return jnp.where((singular & present).any(), jnp.nan, jax.nn.log_softmax(scores))
+
+    return jax.vmap(for_target)(targets)
+
+
+@functools.partial(jax.jit, static_argnames=("standardize", "shared", "unbiased"))
+def by_spectra(
+    sample: Sample,
+    class_prior: Array | None,
+    blends: Blend,
+    targets: Target,
+    *,
+    standardize: bool,
+    shared: bool,
+    unbiased: bool,
+) -> Float[Array, "blends targets n k"]:
+    """Each row's log-posterior for every blend and target; NaN where a covariance is singular."""
+    prior = held_prior(sample.sizes(), class_prior)
+    blends, targets = jax.tree.map(lambda leaf: leaf.astype(prior.dtype), (blends, targets))
+    labels, weights = sample.memberships()
+
+    def score(frame: _Frame, rows: tuple[Array, Array, Array]) -> Array:
+        def for_blend(blend: Blend) -> Array:
+            fixed = frame, blend, _spectrum(frame, blend), targets, prior, unbiased
+            cost = 2 * len(targets.keep) * frame.stats.offsets.size
+            return map_each_row(functools.partial(_score_row, *fixed), rows, cost).swapaxes(0, 1)
+
+        scores: Array = lax.map(for_blend, blends)
+        return scores
+
+    if not (standardize and restandardises(len(sample.x), sample.x.shape[1], sample.num_classes)):
+        frame = _frame(sample, standardize, shared, unbiased)
+        return score(frame, (frame.rows, labels, weights))
+
+    def alone(row: Array) -> Array:
+        frame = _frame(sample.without(row), standardize, shared, unbiased)
+        own = frame.rows[row][None], labels[row][None], jnp.zeros_like(weights[:1])
+        return score(frame, own)[:, :, 0]
+
+    return jnp.moveaxis(lax.map(alone, jnp.arange(len(labels))), 0, 2)

@@ -1,0 +1,117 @@
+"""Stratified k-fold cross-validation, for any fitting function."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Int
+
+from gdajax._arrays import Data, as_array, check_count, column_names
+from gdajax._pytree import is_traced
+from gdajax._rows import Rows
+from gdajax.scoring import log_posterior
+from gdajax.select._methods import Method, call, model_and_info, takes_weights
+
+
+def stratified_folds(
+    key: Array, y: Data, *, num_folds: int = 5, weights: Data | None = None
+) -> Int[Array, " n"]:
+    """A random fold in 0..num_folds−1 for each row.
+
+    The folds' sizes differ by at most one, and so do their counts of each class. Rows of weight 0
+    do not count.
+
+    Example:
+        >>> folds = stratified_folds(jax.random.key(0), [0, 0, 0, 0, 1, 1], num_folds=2)
+        >>> sorted(folds[:4].tolist()), sorted(folds[4:].tolist())
+        ([0, 0, 1, 1], [0, 1])
+    """
+    labels, count = as_array(y, "y"), check_count(num_folds, "num_folds", least=2)
+    if labels.ndim != 1 or len(labels) < count:
+        raise ValueError(
+            f"{count} folds need labels y of shape (n ≥ {count},), not {labels.shape}."
+        )
+    live = np.ones(len(labels), bool) if weights is None else as_array(weights, "weights") != 0
+    if live.shape != labels.shape:
+        raise ValueError(f"weights must have shape {labels.shape}, not {live.shape}.")
+    folds: Array = _deal(key, labels, live, count)
+    return folds
+
+
+@jax.jit(static_argnums=3)
+def _deal(key: Array, y: Array, live: Array, num_folds: int) -> Array:
+    """Shuffle within the classes, and deal the rows out in turn."""
+    order = jnp.lexsort((jax.random.bits(key, y.shape, jnp.uint32), y, ~live))
+    turns = jnp.arange(len(y), dtype=jnp.int32) % num_folds
+    return jnp.zeros_like(turns).at[order].set(turns)
+
+
+def kfold_log_posterior(
+    key: Array,
+    method: Method,
+    x: Data,
+    y: Data,
+    *,
+    num_folds: int = 5,
+    num_classes: int | None = None,
+    weights: Data | None = None,
+) -> Float[Array, "n k"]:
+    """Each row's log-posterior under the model that was fitted without its fold.
+
+    Args:
+        key: a random key. The folds are `stratified_folds(key, y, ...)`.
+        method: a function `(x, y)` or `(key, x, y)` that returns a model or `(model, info)`. One
+            with an unset parameter `num_classes` is given it. If it takes `weights`, a fold is
+            left out by zero weights. Otherwise it gets the other rows, which cannot be traced.
+        x: rows `(n, d)`.
+        y: labels `(n,)`.
+        num_folds: k.
+        num_classes: K. It is needed when the labels are traced.
+        weights: `(n,)`. A row goes into one fold with all its weight.
+
+    Example:
+        >>> import gdajax as gda
+        >>> x, y = np.r_[0:6, 9:15][:, None], [0] * 6 + [1] * 6
+        >>> log_p = kfold_log_posterior(jax.random.key(0), gda.fit, x, y, num_folds=2)
+        >>> float(gda.metrics.error_rate(log_p, y))
+        0.0
+    """
+    rows = Rows.of(x, y, weights, num_classes)
+    folds = stratified_folds(key, rows.y, num_folds=num_folds, weights=rows.weights)
+    traced, by_weight = is_traced(folds, rows.x, rows.weights), takes_weights(method)
+    if not by_weight and (traced or weights is not None):
+        raise TypeError("With weights, or under jit or vmap, the method must take weights=.")
+    given = np.ones(len(rows.y), np.float32) if rows.weights is None else rows.weights
+
+    def add_fold(log_p: Array | None, fold: Array | int) -> Array:
+        kept, own_key = folds != fold, jax.random.fold_in(key, fold)
+        if by_weight:
+            masked = given * kept if traced else np.asarray(given) * np.asarray(kept)
+            result = call(method, own_key, x, rows.y, rows.num_classes, weights=masked)
+        else:
+            kept = np.asarray(kept)  # type: ignore[assignment]
+            result = call(method, own_key, _subset(x, rows, kept), rows.y[kept], rows.num_classes)
+        scores = log_posterior(model_and_info(result)[0], x)
+        # A method that counts the classes itself misses a last one that this fold took away.
+        absent = max(rows.num_classes - scores.shape[1], 0)
+        scores = jnp.pad(scores, ((0, 0), (0, absent)), constant_values=-jnp.inf)
+        return scores if log_p is None else jnp.where(kept[:, None], log_p, scores)
+
+    if traced:
+        each = lax.map(lambda fold: add_fold(None, fold), jnp.arange(num_folds, dtype=jnp.int32))
+        return jnp.take_along_axis(each, folds[None, :, None], 0)[0]
+    # A plain loop lets the method raise, warn and choose its kind, as it does on its own.
+    log_p = add_fold(None, 0)
+    for fold in range(1, num_folds):
+        log_p = add_fold(log_p, fold)
+    return log_p
+
+
+def _subset(x: Data, rows: Rows, kept: Data) -> Data:
+    """The kept rows; of a dataframe, as a dataframe."""
+    if column_names(x) is None:
+        return rows.x[kept]
+    positional: Any = getattr(x, "iloc", x)
+    return positional[np.flatnonzero(kept)]

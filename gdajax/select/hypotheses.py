@@ -1,0 +1,147 @@
+"""Classical tests: of equal covariances, and of equal means.
+
+Both assume Gaussian classes. Columns that are constant, or combinations of others, are left out, as
+are classes with no rows. Integer weights repeat rows.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from gdajax._arrays import Data
+from gdajax._kernels.arithmetic import divide, matmul, poison
+from gdajax._pytree import is_traced
+from gdajax._repair import CAUSES
+from gdajax.estimation import estimate
+from gdajax.moments import Moments
+from gdajax.params import Params
+from gdajax.stats import Stats, summarize
+
+
+class BoxM(NamedTuple):
+    """Box's test of equal covariances."""
+
+    statistic: Float[Array, ""]
+    """M = ν·log|S| − Σ_k ν_k·log|S_k|."""
+    chi_squared: Float[Array, ""]
+    """M times Box's correction for small samples."""
+    df: Float[Array, ""]
+    p_value: Float[Array, ""]
+
+
+class WilksLambda(NamedTuple):
+    """Wilks' test of equal means."""
+
+    statistic: Float[Array, ""]
+    """Λ = |W| / |W + B|, for the scatters W within and B between the classes."""
+    f: Float[Array, ""]
+    """Rao's F statistic. Its distribution is exact if K ≤ 3 or d ≤ 2."""
+    df1: Float[Array, ""]
+    df2: Float[Array, ""]
+    p_value: Float[Array, ""]
+
+
+def box_m(x: Data, y: Data, *, num_classes: int | None = None, weights: Data | None = None) -> BoxM:
+    """Box's M test that all classes have one covariance, with its χ² approximation.
+
+    Heavy tails also give small p-values, so choose between LDA and QDA by `best`, not by this.
+
+    Raises:
+        ValueError: if a class's covariance is singular. Under a transformation, the result is NaN.
+
+    Example:
+        >>> test = box_m([[0.0], [1.0], [2.0], [0.0], [5.0], [10.0]], [0, 0, 0, 1, 1, 1])
+        >>> print(f"{test.statistic:.3f} {test.p_value:.3f}")
+        3.822 0.090
+    """
+    test, params = _box_m(summarize(x, y, num_classes=num_classes, weights=weights))
+    _check_defined("Box's M", test.statistic, params)
+    return BoxM(*test)
+
+
+def wilks_lambda(
+    x: Data, y: Data, *, num_classes: int | None = None, weights: Data | None = None
+) -> WilksLambda:
+    """Wilks' test that all classes have one mean, given that they have one covariance.
+
+    Raises:
+        ValueError: if the pooled covariance is singular. Under a transformation, the result is NaN.
+
+    Example:
+        >>> test = wilks_lambda([[0.0], [1.0], [2.0], [3.0], [4.0], [5.0]], [0, 0, 0, 1, 1, 1])
+        >>> print(f"{test.statistic:.3f} {test.f:.1f} {test.p_value:.3f}")
+        0.229 13.5 0.021
+    """
+    stats = summarize(x, y, num_classes=num_classes, shared=True, weights=weights)
+    test, params = _wilks_lambda(stats)
+    _check_defined("Wilks' lambda", test.statistic, params)
+    return WilksLambda(*test)
+
+
+def _check_defined(name: str, statistic: Array, params: Params) -> None:
+    if is_traced(statistic) or not np.isnan(statistic):
+        return
+    causes = np.asarray(params.cause).astype(int)
+    if not causes.any():
+        raise ValueError(f"{name} needs rows of two or more classes, and a column that varies.")
+    k = int(causes.argmax())
+    subject = "the pooled covariance" if params.shared else f"the covariance of class {k}"
+    raise ValueError(f"{name} is undefined, since {subject} is singular: {CAUSES[causes[k]]}.")
+
+
+def _sizes(params: Params) -> tuple[Array, Array, Array]:
+    """The number of classes less one, the number of features, and whether a test is undefined."""
+    others, width = params.present.sum(dtype=params.counts.dtype) - 1, params.factor.support.size
+    return others, width, ~((params.fallback == 0).all() & (others > 0) & (width > 0))
+
+
+def _chi_squared_tail(value: Array, df: Array) -> Array:
+    return lax.igammac(df / 2, value / 2)
+
+
+@jax.jit
+def _box_m(stats: Stats) -> tuple[BoxM, Params]:
+    params, moments = estimate(stats), Moments.of(stats, unbiased=True)
+    others, width, undefined = _sizes(params)
+    freedom = divide(moments.divisors, moments.row_weight)
+    pooled = moments.covariance.pooled(freedom / freedom.sum())
+    factor = pooled.factor(params.factor.support)[0]
+    differences = moments.covariance.dense() - pooled.dense()
+    excess = jnp.linalg.eigvalsh(factor.whiten(factor.whiten(differences).mT))
+    # The excesses sum to 0. With them added, rounding errors are of second order, and do not grow
+    # with the number of rows as those of the log-determinants would.
+    excess = jnp.where(params.present[:, None], excess, 0)
+    log_ratios = factor.log_det() - params.factor.log_det()
+    small = jnp.abs(excess).max(-1) < 0.5
+    series = (excess - jnp.log1p(jnp.where(small[:, None], excess, 0))).sum(-1)
+    statistic = matmul(freedom, jnp.where(small, series, excess.sum(-1) + log_ratios))
+    weight = (2 * width**2 + 3 * width - 1) / (6 * (width + 1) * others)
+    corrected = statistic * (1 - weight * (divide(1, freedom).sum() - 1 / freedom.sum()))
+    df = others * width * (width + 1) / 2
+    return poison(
+        undefined, BoxM(statistic, corrected, df, _chi_squared_tail(corrected, df))
+    ), params
+
+
+@jax.jit
+def _wilks_lambda(stats: Stats) -> tuple[WilksLambda, Params]:
+    params, moments = estimate(stats), Moments.of(stats, unbiased=True)
+    q, p, undefined = _sizes(params)
+    whitened = params.factor.whiten(moments.deviations()[None])[0]
+    roots = jnp.linalg.svd(whitened, compute_uv=False) ** 2
+    log_inverse = jnp.log1p(roots * (moments.counts.sum() / moments.divisors.sum())).sum()
+    effective = divide(moments.divisors, moments.row_weight).sum() - (p - q + 1) / 2
+    df1, spread = p * q, p**2 + q**2 - 5
+    power = jnp.sqrt(jnp.where(spread > 0, divide(df1**2 - 4, spread), 1))
+    df2 = effective * power - df1 / 2 + 1
+    by_rao = lax.betainc(df2 / 2, df1 / 2, jnp.exp(-log_inverse / power))
+    # The beta function's rounding grows with df2, while the error of Bartlett's χ² falls.
+    by_bartlett = _chi_squared_tail(effective * log_inverse, df1)
+    large = jnp.finfo(df2.dtype).eps * df2 > df1 * (jnp.abs(spread) + 1) / (48 * effective**2)
+    f = jnp.expm1(log_inverse / power) * df2 / df1
+    test = WilksLambda(jnp.exp(-log_inverse), f, df1, df2, jnp.where(large, by_bartlett, by_rao))
+    return poison(undefined, test), params

@@ -1,0 +1,210 @@
+"""Many data sets at once: given ones, bootstrap resamples and relabellings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from gdajax._arrays import Data, as_array, check_count, check_flag, float_type
+from gdajax._kernels.batches import map_batches
+from gdajax._rows import Rows, class_numbers
+from gdajax.model import Model
+from gdajax.select._methods import Method, call, takes_weights
+from gdajax.stats import Stats
+
+T = TypeVar("T")
+
+
+def batched(function: Callable[..., T]) -> Callable[..., T]:
+    """`jit(vmap(function))`, in batches that stay in cache, so that only the results take memory.
+
+    Every argument is mapped over its leading axis.
+
+    Example:
+        >>> batched(lambda a, b: (a * b).sum())(jnp.ones((3, 2)), jnp.arange(3.0)).tolist()
+        [0.0, 2.0, 4.0]
+    """
+
+    def mapped(*arguments: Any) -> T:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(arguments)]
+        if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+            raise ValueError(f"The arguments must share a leading axis, and have shapes {shapes}.")
+        return map_batches(function, arguments)
+
+    return jax.jit(mapped)
+
+
+class Bootstrap(NamedTuple):
+    """A statistic and its resampled values. One NaN draw makes the summaries NaN."""
+
+    estimate: Any
+    """The statistic of the data as given."""
+    draws: Any
+    """The same pytree, with a leading axis of replications."""
+
+    def standard_error(self) -> Any:
+        """The standard deviation of the draws."""
+        return jax.tree.map(lambda leaf: leaf.std(0, ddof=1), self._arrays())
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends of the percentile interval."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, not {level!r}.")
+        lower, upper = (
+            jax.tree.map(
+                functools.partial(jnp.quantile, q=(1 + side * level) / 2, axis=0), self._arrays()
+            )
+            for side in (-1, 1)
+        )
+        return lower, upper
+
+    def _arrays(self) -> Any:
+        # A model's leaves are factors and offsets from its own origin, so they do not line up.
+        kinds = Model, Stats
+        parts = jax.tree.leaves(self.draws, is_leaf=lambda part: isinstance(part, kinds))
+        if any(isinstance(part, kinds) for part in parts):
+            raise TypeError(
+                "Models and Stats have no standard error or interval. Have the statistic return "
+                "their read-outs, such as params.means, or use draws.means directly."
+            )
+        return self.draws
+
+
+def _labelled(x: Data, y: Data, num_classes: int | None) -> Rows:
+    rows = Rows.of(x, y, None, num_classes)
+    if rows.y.ndim != 1 or rows.weights is not None:
+        raise ValueError("Resampling needs one or more rows, and labels y of shape (n,).")
+    return rows
+
+
+def bootstrap_weights(key: Array, y: Data, *, stratified: bool = False) -> Int[Array, " n"]:
+    """How often each row is drawn in one resample. `stratified` keeps every class's size."""
+    labels = as_array(y, "y")
+    if labels.ndim != 1:
+        raise ValueError(f"y must be labels of shape (n,), not {labels.shape}.")
+    counts: Array = _bootstrap_weights(key, labels, check_flag(stratified, "stratified"))
+    return counts
+
+
+@jax.jit(static_argnums=2)
+def _bootstrap_weights(key: Array, y: Array, stratified: bool) -> Array:
+    if stratified:
+        order = jnp.argsort(y)
+        ends = [jnp.searchsorted(y[order], y, side=side) for side in ("left", "right")]
+        drawn = order[jax.random.randint(key, y.shape, *ends)]
+    else:
+        drawn = jax.random.randint(key, y.shape, 0, len(y))
+    return jnp.zeros(len(y), jnp.int32).at[drawn].add(1)
+
+
+def bootstrap(
+    key: Array,
+    statistic: Method,
+    x: Data,
+    y: Data,
+    *,
+    replications: int = 1000,
+    stratified: bool = False,
+    num_classes: int | None = None,
+) -> Bootstrap:
+    """A statistic of rows drawn with replacement. The rows stay in place, and their weights vary.
+
+    Args:
+        key: a random key.
+        statistic: a function `(x, y, weights=...)` that works under `jit` and returns any pytree,
+            such as `fit`. As in `study`, it may take `key` first, and `num_classes`.
+        x: rows `(n, d)`.
+        y: labels `(n,)`.
+        replications: the number of resamples.
+        stratified: whether to draw within each class. Otherwise a small class may get no rows.
+        num_classes: K. It is needed when the labels are traced.
+
+    Example:
+        >>> def mean(x, y, weights):
+        ...     return jnp.average(x[:, 0], weights=weights)
+        >>> result = bootstrap(jax.random.key(0), mean, jnp.arange(100.0)[:, None], [0] * 100)
+        >>> print(result.estimate, result.standard_error().round())
+        49.5 3.0
+    """
+    rows, count = _labelled(x, y, num_classes), check_count(replications, "replications")
+    if not takes_weights(statistic):
+        raise TypeError("The statistic must take the keyword weights, as fit(x, y, weights=) does.")
+    draw_key, own_key = jax.random.split(key)
+
+    def weighted(key: Array, weights: Array) -> Any:
+        return call(statistic, key, x, y, rows.num_classes, weights=weights)
+
+    def resampled(key: Array) -> Any:
+        first, second = jax.random.split(key)
+        return weighted(second, bootstrap_weights(first, rows.y, stratified=stratified))
+
+    # The plain call comes first, since it is the one that can name a bad row.
+    estimate = weighted(own_key, jnp.ones(len(rows.y), jnp.int32))
+    return Bootstrap(estimate, batched(resampled)(jax.random.split(draw_key, count)))
+
+
+class PermutationTest(NamedTuple):
+    """A test of whether the labels are independent of the rows."""
+
+    statistic: Float[Array, "..."]
+    p_value: Float[Array, "..."]
+    """(1 + the null values at least as extreme) / (1 + their number); NaN if any is NaN."""
+    null: Float[Array, "replications ..."]
+
+
+def permutation_test(
+    key: Array,
+    statistic: Method,
+    x: Data,
+    y: Data,
+    *,
+    replications: int = 999,
+    alternative: Literal["greater", "less", "two-sided"] = "greater",
+    num_classes: int | None = None,
+) -> PermutationTest:
+    """Compare a statistic with its values under shuffled labels.
+
+    Args:
+        key: a random key.
+        statistic: a function `(x, y)` that works under `jit` and returns an array. As in `study`,
+            it may take `key` first, and `num_classes`. Each entry gets its own p-value.
+        x: rows `(n, d)`.
+        y: labels `(n,)`.
+        replications: the number of shuffles.
+        alternative: which values count against independence; `"less"` for an error rate.
+        num_classes: K. It is needed when the labels are traced.
+    """
+    rows, count = _labelled(x, y, num_classes), check_count(replications, "replications")
+    if alternative not in ("greater", "less", "two-sided"):
+        raise ValueError(f"alternative is 'greater', 'less' or 'two-sided', not {alternative!r}.")
+    draw_key, own_key = jax.random.split(key)
+
+    def labelled(key: Array, labels: Data) -> Array:
+        value = jnp.asarray(call(statistic, key, x, labels, rows.num_classes))
+        return value.astype(float_type(value))
+
+    def shuffled(key: Array) -> Array:
+        first, second = jax.random.split(key)
+        labels = class_numbers(rows.y, rows.num_classes)
+        return labelled(second, jax.random.permutation(first, labels))
+
+    observed, null = labelled(own_key, rows.y), batched(shuffled)(jax.random.split(draw_key, count))
+    return PermutationTest(observed, _p_value(observed, null, alternative), null)
+
+
+@jax.jit(static_argnums=2)
+def _p_value(observed: Array, null: Array, alternative: str) -> Array:
+    # A shuffle that ties with the data must count, though its sums were rounded in another order.
+    size = jnp.where(jnp.isinf(observed), 0, jnp.abs(observed))
+    slack = 100 * jnp.finfo(observed.dtype).eps * size
+    greater, less = (
+        (1 + extreme.sum(0, dtype=observed.dtype)) / (1 + len(null))
+        for extreme in (null >= (observed - slack)[None], null <= (observed + slack)[None])
+    )
+    both = jnp.minimum(2 * jnp.minimum(greater, less), 1)
+    chosen = {"greater": greater, "less": less, "two-sided": both}[alternative]
+    return jnp.where(jnp.isnan(null).any(0) | jnp.isnan(observed), jnp.nan, chosen)

@@ -1,0 +1,209 @@
+"""How well classifiers do: calibration, tuning scores and learning curves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import NullLocator
+
+from gdajax import metrics
+from gdajax._arrays import Data
+from gdajax.plot._style import GREY, INK, add_legend, axes_or_new, colour, marker
+from gdajax.select import CentroidTuning, FriedmanTuning
+from gdajax.simulate import ErrorRate, Study
+
+# Beyond this many values on an axis, a heat map has no room for its numbers or for every tick.
+MOST_TICKS = 8
+METRIC_TITLES = {"error": "error rate", "brier": "Brier score", "log_loss": "log-loss"}
+
+
+def reliability(
+    log_p: Data | Mapping[str, Data],
+    y: Data,
+    *,
+    ax: Axes | None = None,
+    weights: Data | None = None,
+    num_bins: int = 15,
+    legend: bool = True,
+) -> Axes:
+    """A reliability diagram: how often the most probable class is right, against its probability.
+
+    Points under the diagonal are overconfident. A marker's area grows with its bin's share of the
+    rows, and the legend gives the expected calibration error (ECE).
+
+    Args:
+        log_p: log-posteriors `(n, K)` of held-out rows, or several of them by name.
+        y: the true labels `(n,)`.
+        ax: the axes to draw on; by default those of a new figure.
+        weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
+        num_bins: the bins of equal width. Empty ones are left out.
+        legend: whether to add one.
+
+    Example:
+        >>> ax = reliability({"LDA": np.log([[0.9, 0.1], [0.9, 0.1]])}, [0, 1])
+        >>> ax.get_legend().get_texts()[0].get_text()
+        'LDA (ECE 0.400)'
+    """
+    named = log_p if isinstance(log_p, Mapping) else {None: log_p}
+    if not named:
+        raise ValueError("log_p is an empty mapping, so there is nothing to draw.")
+    curves: list[tuple[Any, ...]] = []
+    for name, scores in named.items():
+        bins = metrics.reliability(scores, y, weights=weights, num_bins=num_bins)
+        error = float(metrics.calibration_error(scores, y, weights=weights, num_bins=num_bins))
+        if np.isnan(error):
+            raise ValueError(
+                f"Some row of {name or 'log_p'} holds no probabilities. Give it weight 0 to leave "
+                "it out."
+            )
+        points = np.array([bins.confidence, bins.accuracy, bins.share])
+        label = f"ECE {error:.3f}" if name is None else f"{name} (ECE {error:.3f})"
+        curves.append((label, *points[:, points[2] > 0]))
+
+    ax = axes_or_new(ax)
+    ax.axline((0, 0), (1, 1), color=GREY, linestyle="--", linewidth=1)
+    for i, (label, confidence, accuracy, share) in enumerate(curves):
+        style: dict[str, Any] = {"color": colour(i), "marker": marker(i)}
+        ax.plot(confidence, accuracy, linewidth=1.2, markersize=3, label=label, **style)
+        ax.scatter(confidence, accuracy, 9 + 300 * share, alpha=0.8, linewidths=0, **style)
+    ax.set(xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), aspect="equal")
+    ax.set(xlabel="probability of the chosen class", ylabel="share that is right")
+    add_legend(ax, legend)
+    return ax
+
+
+def _heat_map(ax: Axes, info: FriedmanTuning, title: str, colorbar: bool) -> None:
+    pooling, shrinkage = np.asarray(info.pooling_grid), np.asarray(info.shrinkage_grid)
+    scores = np.asarray(info.scores)[np.ix_(pooling.argsort(), shrinkage.argsort())]
+    pooling, shrinkage = np.sort(pooling), np.sort(shrinkage)
+    shades = matplotlib.colormaps["cividis_r"].with_extremes(bad="white")
+    image = ax.imshow(np.ma.masked_invalid(scores), shades, origin="lower", aspect="auto")
+    for axis, values in ((ax.xaxis, shrinkage), (ax.yaxis, pooling)):
+        ticks = np.arange(0, len(values), -(-len(values) // MOST_TICKS))
+        axis.set_ticks(ticks, [f"{value:.3g}" for value in values[ticks]])
+    if max(scores.shape) <= MOST_TICKS:
+        brightness = np.asarray(image.to_rgba(np.ma.masked_invalid(scores)))[..., :3].mean(-1)
+        for row, column in np.ndindex(scores.shape):
+            score = float(scores[row, column])
+            ink = "white" if brightness[row, column] < 0.45 else "black"
+            text = "singular" if np.isnan(score) else f"{score:#.3g}"
+            ax.text(column, row, text, color=ink, fontsize="small", ha="center", va="center")
+    column = np.abs(shrinkage - float(info.shrinkage)).argmin()
+    row = np.abs(pooling - float(info.pooling)).argmin()
+    box: dict[str, Any] = {"fill": False, "linewidth": 2.5, "clip_on": False, "zorder": 3}
+    ax.add_artist(
+        Rectangle((column - 0.5, row - 0.5), 1, 1, edgecolor="black", gid="chosen", **box)
+    )
+    ax.set(xlabel="shrinkage γ", ylabel="pooling λ")
+    ax.grid(False)
+    if colorbar:
+        ax.figure.colorbar(image, ax=ax, label=title)
+
+
+def _threshold_curve(ax: Axes, info: CentroidTuning, title: str) -> None:
+    thresholds = np.asarray(info.thresholds)
+    order = thresholds.argsort()
+    ax.plot(thresholds[order], np.asarray(info.scores)[order], color=colour(0), marker=".")
+    ax.axvline(float(info.threshold), color=INK, linestyle="--", linewidth=1, gid="chosen")
+    ax.set(xlabel="threshold", ylabel=title)
+
+
+def tuning(
+    info: FriedmanTuning | CentroidTuning,
+    *,
+    ax: Axes | None = None,
+    score_name: str = "leave-one-out score",
+    colorbar: bool = True,
+) -> Axes:
+    """The scores that a tuning compared, with its choice marked.
+
+    `select.tune_friedman` gives a heat map over (γ, λ), in which lighter is better and a pair that
+    could not be scored is white. `select.tune_centroids` gives a curve over the threshold.
+
+    Args:
+        info: the second part of either function's result.
+        ax: the axes to draw on; by default those of a new figure.
+        score_name: what to call the score.
+        colorbar: whether a heat map gets one.
+
+    Example:
+        >>> grid = np.array([0.0, 1.0])
+        >>> info = FriedmanTuning(1.0, 0.0, 0.1, np.array([[0.4, 0.3], [0.1, 0.2]]), grid, grid)
+        >>> [text.get_text() for text in tuning(info).texts]
+        ['0.400', '0.300', '0.100', '0.200']
+    """
+    if not isinstance(info, FriedmanTuning | CentroidTuning):
+        raise TypeError(
+            "Expected the info in `model, info = select.tune_friedman(...)` or tune_centroids, "
+            f"not {type(info).__name__}."
+        )
+    if np.ndim(info.score):
+        raise ValueError(f"The tuning has batch axes {np.shape(info.score)}. Draw one at a time.")
+    ax = axes_or_new(ax)
+    if isinstance(info, FriedmanTuning):
+        _heat_map(ax, info, score_name, colorbar)
+    else:
+        _threshold_curve(ax, info, score_name)
+    return ax
+
+
+def learning_curves(
+    study: Study,
+    *,
+    ax: Axes | None = None,
+    metric: str = "error",
+    methods: Sequence[str] | None = None,
+    bayes_error: ErrorRate | float | None = None,
+    legend: bool = True,
+) -> Axes:
+    """Each method's mean against the training size, with bars of two Monte Carlo standard errors.
+
+    A hollow marker warns that some fits of that size failed, or fell back on shrinkage.
+
+    Args:
+        study: from `simulate.study`.
+        ax: the axes to draw on; by default those of a new figure.
+        metric: the name of one of the study's metrics.
+        methods: the names of those to draw. A method has the same colour in any selection.
+        bayes_error: a number, or the result of `simulate.bayes_error`, for a dashed line.
+        legend: whether to add one.
+
+    Example:
+        >>> errors, none = np.array([[[0.3, 0.4], [0.2, 0.2]]]), np.zeros((1, 2, 2), bool)
+        >>> study = Study(("qda",), (10, 100), {"error": errors}, failed=none, shrunk=none)
+        >>> learning_curves(study, bayes_error=0.15).get_ylabel()
+        'error rate'
+    """
+    if not isinstance(study, Study):
+        raise TypeError(f"Expected the Study from simulate.study, not {type(study).__name__}.")
+    shown = study.methods if methods is None else [methods] if isinstance(methods, str) else methods
+    if unknown := [name for name in shown if name not in study.methods]:
+        raise ValueError(f"The study has the methods {list(study.methods)}, not {unknown[0]!r}.")
+    order, sizes = np.argsort(study.sizes), np.sort(study.sizes)
+    means, errors = study.mean(metric)[:, order], study.standard_error(metric)[:, order]
+    troubled = (study.failed | study.shrunk).sum(-1)[:, order] > 0
+    numbers = [study.methods.index(name) for name in shown]
+
+    ax = axes_or_new(ax)
+    for i, name in zip(numbers, shown, strict=True):
+        style: dict[str, Any] = {"color": colour(i), "marker": marker(i), "markersize": 5}
+        ax.errorbar(sizes, means[i], 2 * errors[i], linestyle="none", color=colour(i), linewidth=1)
+        ax.plot(sizes, means[i], label=name, **style)
+        if (hollow := troubled[i]).any():
+            ax.plot(sizes[hollow], means[i, hollow], ls="none", mfc="white", gid="hollow", **style)
+    if bayes_error is not None:
+        floor = bayes_error.value if isinstance(bayes_error, ErrorRate) else bayes_error
+        ax.axhline(float(floor), color=INK, linestyle="--", linewidth=1, label="Bayes error")
+    if troubled[numbers].any():
+        ax.plot(
+            [], [], "o", color=INK, mfc="white", markersize=5, label="some fits failed or shrunk"
+        )
+    ax.set(xscale="log", xlabel="training rows", ylabel=METRIC_TITLES.get(metric, metric))
+    if len(sizes) <= MOST_TICKS:
+        ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
+        ax.xaxis.set_minor_locator(NullLocator())
+    add_legend(ax, legend)
+    return ax

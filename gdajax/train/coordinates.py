@@ -1,0 +1,208 @@
+"""Models as unconstrained arrays, for any optimiser.
+
+The coordinates measure a move away from a starting model, in that model's own standard deviations.
+So one learning rate suits any units, and weight decay pulls toward the start.
+"""
+
+from dataclasses import replace
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
+from gdajax._pytree import pytree
+from gdajax.covariance import Factor
+from gdajax.covariance.diagonal import DiagonalFactor
+from gdajax.covariance.full import FullFactor
+from gdajax.covariance.low_rank import LowRankFactor
+from gdajax.em.mixture import Mixture
+from gdajax.model import check_model
+from gdajax.params import Params
+
+M = TypeVar("M", Params, Mixture)
+
+Free: TypeAlias = dict[str, Any]
+"""Real arrays under the keys `means`, `covariances`, `class_prior` and, for a mixture, `mixing`."""
+
+
+class _Full:
+    """W = T·W₀ for a lower triangle T with a positive diagonal. The upper triangle is not read."""
+
+    @staticmethod
+    def like(factor: FullFactor) -> Any:
+        return factor.whitening
+
+    @staticmethod
+    def move(factor: FullFactor, free: Array) -> Factor:
+        width, kept = free.shape[-1], factor.support.kept
+        # A row of T has up to d entries, which together should move as far as its diagonal does.
+        below = jnp.where(kept[None, :, None], jnp.tril(free, -1), 0) / width**0.5
+        scales = jnp.exp(-jnp.diagonal(free, axis1=1, axis2=2))[..., None]
+        whitening = jnp.tril(factor.whitening)
+        return replace(factor, whitening=scales * (whitening + matmul(below, whitening)))
+
+    @staticmethod
+    def roots(factor: FullFactor) -> Array:
+        return factor.cholesky()
+
+
+class _Diagonal:
+    """The logarithms of the standard deviations' ratios to their first values."""
+
+    @staticmethod
+    def like(factor: DiagonalFactor) -> Any:
+        return factor.inverse_sds
+
+    @staticmethod
+    def move(factor: DiagonalFactor, free: Array) -> Factor:
+        return replace(factor, inverse_sds=factor.inverse_sds * jnp.exp(-free))
+
+    @staticmethod
+    def roots(factor: Factor) -> Array:
+        return sqrt(factor.covariance().variances())
+
+
+class _LowRank:
+    """Moves of the axes, and log-ratios of the standard deviations along and off them."""
+
+    roots = staticmethod(_Diagonal.roots)
+
+    @staticmethod
+    def like(factor: LowRankFactor) -> Any:
+        source = factor.source
+        return {"axes": source.basis, "loadings": source.loadings, "noise": source.noise}
+
+    @staticmethod
+    def move(factor: LowRankFactor, free: dict[str, Array]) -> Factor:
+        source, support = factor.source, factor.support
+        sds = sqrt(source.unit)[None, None]
+        lengths = sqrt((divide(source.basis, sds) ** 2).mean(-1, keepdims=True))
+        moved = replace(
+            source,
+            basis=source.basis + support.extend(free["axes"] * lengths * sds),
+            loadings=source.loadings * jnp.exp(2 * free["loadings"]),
+            noise=source.noise * jnp.exp(2 * free["noise"]),
+        )
+        return moved.factor(support)[0]
+
+
+_STRUCTURES: dict[type, Any] = {
+    FullFactor: _Full,
+    DiagonalFactor: _Diagonal,
+    LowRankFactor: _LowRank,
+}
+
+
+def gaussians_of(model: Params | Mixture) -> Params:
+    """The model itself, or a mixture's components."""
+    return model.components if isinstance(model, Mixture) else model
+
+
+def with_gaussians(model: M, **changes: Any) -> M:
+    """The model with some fields of `gaussians_of(model)` changed."""
+    if isinstance(model, Mixture):
+        changes = {"components": replace(model.components, **changes)}
+    return replace(model, **changes)
+
+
+def _zeros(model: Params | Mixture) -> Free:
+    gaussians = gaussians_of(model)
+    tied = model.mixing.shape[1] if isinstance(model, Mixture) and model.shared == "class" else 1
+    like = _STRUCTURES[type(gaussians.factor)].like(gaussians.factor)
+    free = {
+        "means": jnp.zeros_like(gaussians.offsets),
+        "covariances": jax.tree.map(lambda leaf: jnp.zeros_like(leaf[::tied]), like),
+        "class_prior": jnp.zeros_like(model.class_prior),
+    }
+    if isinstance(model, Mixture):
+        free["mixing"] = jnp.zeros_like(model.mixing)
+        free["means"] = free["means"].reshape(*model.mixing.shape, -1)
+    return free
+
+
+def _reweighted(probabilities: Array, logits: Array) -> Array:
+    """Probabilities times exp(logits), normalised on the last axis. Zeros stay zero."""
+    some = (probabilities != 0).any(-1, keepdims=True)
+    return jnp.where(some, jax.nn.softmax(log(jnp.where(some, probabilities, 1)) + logits), 0)
+
+
+@pytree
+class Constrain(Generic[M]):
+    """A function from free coordinates to a valid model. It is a pytree, so `jit` can take it.
+
+    Keep it out of the parameters that an optimiser updates.
+    """
+
+    start: M
+    """The model at zero."""
+    roots: Array
+    """The means' units: Cholesky factors `(G, d, d)`, or standard deviations `(G, d)`."""
+
+    def __call__(self, free: Free) -> M:
+        model: M = _constrain(self, free)
+        return model
+
+
+@jax.jit
+def _constrain(constrain: "Constrain[Any]", free: Free) -> Any:
+    start, roots = constrain.start, constrain.roots
+    check_model(start)
+    given, expected = (jax.tree.map(jnp.shape, tree) for tree in (dict(free), _zeros(start)))
+    if given != expected:
+        raise ValueError(f"The coordinates of {start} have the shapes {expected}, not {given}.")
+    gaussians = gaussians_of(start)
+    factor, offsets = gaussians.factor, gaussians.offsets
+    free = jax.tree.map(lambda leaf: leaf.astype(offsets.dtype), dict(free))
+
+    structure = _STRUCTURES[type(factor)]
+    moves = jax.tree.map(
+        lambda own, like: jnp.repeat(own, len(like) // len(own), 0),
+        free["covariances"],
+        structure.like(factor),
+    )
+    steps = free["means"].reshape(len(roots), -1, start.num_features)
+    if isinstance(factor, FullFactor):
+        steps = matmul(steps, roots.mT)
+    else:
+        steps = factor.support.extend(steps * roots[:, None])
+    model = with_gaussians(
+        start, offsets=offsets + steps.reshape(offsets.shape), factor=structure.move(factor, moves)
+    )
+    if isinstance(model, Mixture):
+        model = replace(model, mixing=_reweighted(model.mixing, free["mixing"]))
+    return replace(model, class_prior=_reweighted(model.class_prior, free["class_prior"]))
+
+
+def check_trainable(model: Any) -> None:
+    """Raise unless this is one Gaussian or mixture model."""
+    check_model(model)
+    if not isinstance(model, Params | Mixture):
+        raise TypeError(f"Only a Params or a Mixture can be trained, not a {type(model).__name__}.")
+
+
+def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
+    """Coordinates for a `Params` or a `Mixture`, and the function that turns them back into one.
+
+    The coordinates are zeros, which stand for `model`. Any real values give a valid model of the
+    same kind: ties between covariances, dropped columns and empty classes all stay. With L the
+    starting Cholesky factor, the mean is μ + L·free["means"], and the probabilities are in
+    proportion to π·exp(free["class_prior"]).
+
+    Example:
+        >>> import gdajax as gda
+        >>> free, constrain = unconstrain(gda.from_moments([[0.0], [10.0]], [[4.0]], shared=True))
+        >>> free["means"] += 1
+        >>> constrain(free).means.tolist()
+        [[2.0], [12.0]]
+    """
+    check_trainable(model)
+    result: tuple[Free, Constrain[M]] = _unconstrain(model)
+    return result
+
+
+@jax.jit
+def _unconstrain(model: Any) -> Any:
+    factor = gaussians_of(model).factor
+    return _zeros(model), Constrain(model, _STRUCTURES[type(factor)].roots(factor))

@@ -1,0 +1,28 @@
+"""Settings for the whole suite, doctests included."""
+
+import gc
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+# The suite's time is nearly all compilation of small programs, which these flags cut severalfold.
+# GDAJAX_DEFAULT_COMPILER=1 tests the programs exactly as users get them.
+if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+
+jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000)  # Tracing makes very many small objects.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live programs would exhaust the process's memory mappings."""
+    yield
+    mappings = Path("/proc/self/maps")
+    if not mappings.exists() or mappings.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()

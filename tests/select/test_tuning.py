@@ -1,0 +1,169 @@
+"""Tuning, the automatic choice and k-fold, against refits in NumPy."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import gdajax as gda
+from gdajax.select import (
+    best,
+    kfold_log_posterior,
+    stratified_folds,
+    tune_centroids,
+    tune_friedman,
+)
+from gdajax.select.automatic import FINE_SHRINKAGE, NUM_THRESHOLDS
+from gdajax.select.leave_one_out import POOLING
+from gdajax.select.tuning import choose, friedman_strengths
+from tests.select.brute import (
+    brier,
+    friedman,
+    friedman_refits,
+    pooled_variances,
+    refits,
+    shrunken_centroids,
+)
+from tests.support import KINDS, close, gaussian_posterior, random_data, textbook
+
+X, Y = random_data(n=36, d=4)
+UNIT, KEY = pooled_variances(X, Y), jax.random.key(0)
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+def test_friedman_tuning_takes_the_best_refitted_pair():
+    params, tuning = tune_friedman(X, Y, shrinkage=FINE_SHRINKAGE)
+    pairs = [(a, b) for a in POOLING for b in FINE_SHRINKAGE]
+    scores = [brier(friedman_refits(X, Y, *pair, UNIT), Y) for pair in pairs]
+    close(tuning.scores.ravel(), scores, 1e-9)
+    chosen = pairs[np.argmin(scores)]
+    close([tuning.pooling, tuning.shrinkage, tuning.score], [*chosen, min(scores)], 1e-9)
+    close(params.covariances, friedman(X, Y, *chosen, UNIT)[1], 1e-9)
+
+
+def test_ties_go_to_the_more_regularised():
+    apart = X + 100 * np.eye(3, 4)[Y]
+    _, tuning = tune_friedman(apart, Y, shrinkage=FINE_SHRINKAGE)
+    assert (tuning.pooling, tuning.shrinkage) == (1, 1)
+    assert best(apart, Y)[1].name.startswith("ShrunkenCentroids")
+    strengths = friedman_strengths(np.array([0, 1.0]), np.array([0, 1.0])).ravel()
+    assert choose(np.array([0.1, 0.1, 0.1, np.nan]), strengths) == 1
+
+
+def test_a_singular_pair_is_never_chosen():
+    x = X.copy()
+    x[Y == 1, 0] = 0.5
+    params, tuning = tune_friedman(x, Y, shrinkage=FINE_SHRINKAGE)
+    assert np.isnan(tuning.scores[0, 0]) and np.isfinite(tuning.scores[1:]).all()
+    assert tuning.score == np.nanmin(tuning.scores) and not params.fallback.any()
+
+
+def test_centroid_tuning_selects_the_features_anew_for_each_row():
+    params, tuning = tune_centroids(X, Y, num_thresholds=NUM_THRESHOLDS)
+    rules = [partial(shrunken_centroids, threshold=t) for t in np.asarray(tuning.thresholds)]
+    scores = [brier(refits(X, Y, rule), Y) for rule in rules]
+    close(tuning.scores, scores, 1e-9)
+    close(params.means, rules[np.argmin(scores)](X, Y)[0], 1e-9)
+    close(rules[-1](X, Y)[0], np.tile(X.mean(0), (3, 1)), 1e-12)
+    assert np.ptp(rules[-2](X, Y)[0], axis=0).any()
+
+
+def test_centroid_tuning_refits_a_wild_row():
+    x = np.where(X[3, 1] == X, 1e4, X)
+    _, tuning = tune_centroids(x, Y, num_thresholds=NUM_THRESHOLDS)
+    rule = partial(shrunken_centroids, threshold=float(tuning.thresholds[2]))
+    close(tuning.scores[2], brier(refits(x, Y, rule), Y), 1e-6)
+
+
+def test_best_scores_every_candidate_as_refits_do():
+    model, choice = best(X, Y)
+    table = pd.DataFrame(choice.table).set_index("model")
+    names = "QDA", "LDA", "naive Bayes", "diagonal LDA", "spherical QDA", "nearest centroid"
+    expected = {
+        name: refits(X, Y, lambda x, y, kind=kind: textbook(x, y, **kind)[1:])
+        for name, kind in zip(names, KINDS, strict=True)
+    }
+    expected["Friedman(0.354, 0.1)"] = friedman_refits(X, Y, 0.354, 0.1, UNIT)
+    expected["ShrunkenCentroids(0)"] = refits(X, Y, partial(shrunken_centroids, threshold=0))
+    for name, p in expected.items():
+        loss = -np.log(p[np.arange(len(Y)), Y]).mean()
+        close(table.loc[name], [brier(p, Y), loss, (p.argmax(-1) != Y).mean()], 1e-9)
+    assert len(table) == 56 and table.brier.is_monotonic_increasing
+    assert choice.name == table.index[0] and choice.name in repr(choice)
+    close(model.covariances, gda.fit(X, Y, **choice.options).covariances, 0)
+
+
+def test_best_takes_other_candidates_and_weights_the_classes_to_a_prior():
+    prior, kinds = np.array([0.1, 0.1, 0.8]), {"bayes": KINDS[2], "lda": KINDS[3]}
+    model, choice = best(X, Y, candidates=kinds, class_prior=prior, score="log_loss")
+    weights, losses = (prior / np.bincount(Y))[Y], {}
+    for name, kind in kinds.items():
+        p = refits(X, Y, lambda x, y, kind=kind: textbook(x, y, **kind)[1:], prior)
+        losses[name] = -weights @ np.log(p[np.arange(len(Y)), Y])
+    close(choice.table["log_loss"], sorted(losses.values()), 1e-9)
+    assert choice.name == min(losses, key=losses.get)
+    close(model.class_prior, prior, 1e-12)
+
+
+def test_a_lone_row_does_not_spoil_the_scores():
+    y = np.where(Y == 1, 0, Y)
+    y[0] = 1
+    _, tuning = tune_friedman(X, y, shrinkage=FINE_SHRINKAGE)
+    rows, prior = np.arange(len(y)), np.bincount(y) / len(y)
+
+    def lda(x, y):
+        means = np.array([x[y == k].mean(0) for k in range(3)])
+        residuals = x - means[y]
+        return means, [residuals.T @ residuals / (len(y) - 3)] * 3
+
+    p = [gaussian_posterior(prior, *lda(X[rows != i], y[rows != i]), X[i])[0] for i in rows[1:]]
+    close(tuning.scores[-1, 0], brier(np.array(p), y[1:]), 1e-9)
+
+
+@pytest.mark.parametrize("function", [best, tune_friedman, tune_centroids])
+def test_bad_input_is_named(function):
+    options = {tune_friedman: {"shrinkage": FINE_SHRINKAGE}, tune_centroids: {"num_thresholds": 12}}
+    with pytest.raises(ValueError, match="nan in row 3, column 1"):
+        function(np.where(X[3, 1] == X, np.nan, X), Y, **options.get(function, {}))
+    with pytest.raises(ValueError, match="score must be one of"):
+        function(X, Y, score="accuracy")
+
+
+def test_best_says_why_it_cannot_be_traced():
+    with pytest.raises(TypeError, match="Use tune_friedman"):
+        jax.jit(best)(X, Y)
+    with pytest.raises(TypeError, match="candidates must map names"):
+        best(X, Y, candidates=[{"shared": True}])
+
+
+def test_folds_are_stratified_and_ignore_deleted_rows():
+    weights = np.arange(len(Y)) % 4 != 0
+    for live in (np.ones(len(Y), bool), weights):
+        folds = np.asarray(stratified_folds(KEY, Y, weights=live))
+        counts = pd.crosstab(Y[live], folds[live]).to_numpy()
+        assert counts.shape == (3, 5)
+        assert np.ptp(counts, axis=1).max() <= 1 and np.ptp(counts.sum(0)) <= 1
+    assert (folds != stratified_folds(jax.random.key(1), Y, weights=weights)).any()
+    with pytest.raises(ValueError, match="37 folds need"):
+        stratified_folds(KEY, Y, num_folds=37)
+
+
+def test_kfold_equals_refits_by_weights_by_subsets_and_under_jit():
+    folds, expected = np.asarray(stratified_folds(KEY, Y, num_folds=2)), np.zeros((len(Y), 3))
+    for out in (folds == 0, folds == 1):
+        expected[out] = gaussian_posterior(*textbook(X[~out], Y[~out], **KINDS[3]), X[out])
+    weighted, seen = partial(gda.fit, **KINDS[3]), []
+
+    def by_rows(key, x, y):
+        seen.append(list(x.columns))
+        return weighted(x, y), None
+
+    kfold = partial(kfold_log_posterior, KEY, num_folds=2, num_classes=3)
+    close(np.exp(kfold(weighted, X, Y)), expected, 1e-9)
+    close(np.exp(jax.jit(partial(kfold, weighted))(X, Y)), expected, 1e-9)
+    close(np.exp(kfold(by_rows, pd.DataFrame(X, columns=list("abcd")), Y)), expected, 1e-9)
+    assert seen == [list("abcd")] * 2
+    with pytest.raises(TypeError, match="must take weights"):
+        kfold(by_rows, X, Y, weights=np.ones(len(Y)))

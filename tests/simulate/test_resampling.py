@@ -1,0 +1,90 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import gdajax as gda
+from gdajax.simulate import batched, bootstrap, bootstrap_weights, permutation_test
+from tests.support import base_data, close
+
+KEY = jax.random.key(0)
+X, Y = base_data()
+
+
+def test_batched_equals_vmap_over_several_batches():
+    def function(row, scale):
+        return {"total": (jnp.outer(row, row) * scale).sum()}
+
+    rows, scales = np.random.default_rng(0).random((37, 300), np.float32), np.arange(37.0)
+    expected = rows.sum(1) ** 2 * scales
+    close(batched(function)(rows, scales)["total"], expected, 0, rtol=1e-4)
+
+    def total(factor):
+        return batched(lambda row: function(row, factor)["total"])(rows).sum()
+
+    close(jax.grad(total)(2.0), (rows.sum(1) ** 2).sum(), 0, rtol=1e-4)
+    with pytest.raises(ValueError, match="share a leading axis"):
+        batched(function)(rows, scales[1:])
+
+
+@pytest.mark.parametrize("stratified", [False, True])
+def test_bootstrap_weights_are_multinomial(stratified):
+    y = np.array([0, 2, 0, 2, 2, 2, 1, 2])
+    draw = partial(bootstrap_weights, y=y, stratified=stratified)
+    weights = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(KEY, 4000)))
+    assert (weights.sum(1) == 8).all()
+    assert (weights @ np.eye(3)[y] == [2, 1, 5]).all() == stratified
+    close(weights.mean(0), 1, 0.06)
+    close(weights.var(0), 1 - 1 / (np.bincount(y)[y] if stratified else 8), 0.1)
+
+
+def test_a_bootstrap_of_fits_gives_the_standard_errors_of_the_means():
+    fit = partial(gda.fit, covariance="diagonal", shared=True)
+    result = bootstrap(KEY, fit, X, Y, replications=800, stratified=True)
+    classes = X.reshape(3, 40, 3)
+    close(result.estimate.means, classes.mean(1), 1e-5)
+    with pytest.raises(TypeError, match="read-outs"):
+        result.standard_error()
+    means = result._replace(draws=result.draws.means)
+    errors = classes.std(1) / 40**0.5
+    close(means.standard_error(), errors, 0, rtol=0.1)
+    close(
+        (np.array(means.interval(0.9)) - classes.mean(1)).T / errors.T[..., None],
+        [[[-1.645, 1.645]] * 3] * 3,
+        0.3,
+    )
+
+
+def test_permutation_p_values_equal_an_exact_enumeration():
+    x, y = np.array([[0.1, 0.7, 0.3, 0.9, 0.4, 1.3, 1.1]]).T, np.array([0, 0, 0, 1, 1, 1, 1])
+
+    def statistic(x, y):
+        total = (x[:, 0] * y).sum()
+        return jnp.stack([total, -total, x.sum(), jnp.where(y[0] == 1, jnp.nan, 0)])
+
+    exact = stats.permutation_test(
+        (x[3:, 0], x[:3, 0]), lambda a, b: a.sum(), alternative="greater"
+    )
+    test = partial(permutation_test, KEY, statistic, x, y, replications=9999)
+    greater, both = test().p_value, test(alternative="two-sided").p_value
+    close(greater[0], exact.pvalue, 0.008)
+    close(test(alternative="less").p_value[1], greater[0], 0)
+    close(both[:2], 2 * greater[0], 1e-7)
+    assert greater[2] == 1 and np.isnan(greater[3])
+
+
+def test_bad_input_is_named():
+    with pytest.raises(TypeError, match="must take the keyword weights"):
+        bootstrap(KEY, lambda x, y: x.mean(), X, Y)
+    with pytest.raises(ValueError, match="nan in row 3, column 1"):
+        bootstrap(
+            KEY,
+            partial(gda.fit, covariance="diagonal", shared=True),
+            np.where(X[3, 1] == X, np.nan, X),
+            Y,
+        )
+    with pytest.raises(ValueError, match="alternative is"):
+        permutation_test(KEY, gda.fit, X, Y, alternative="larger")

@@ -1,0 +1,141 @@
+"""Each regularizer against its formula or a peer, and the default rule against a tuned peer."""
+
+import jax
+import numpy as np
+import pytest
+from sklearn import covariance as sk
+from sklearn import datasets
+
+import gdajax as gda
+from benchmarks.accuracy import few_rows
+from tests.support import (
+    LDA,
+    QDA,
+    UNIT_FREE_KINDS,
+    close,
+    fit_quietly,
+    over_kinds,
+    random_data,
+    textbook,
+)
+
+X, Y = random_data()
+X = X * [1, 10, 0.1, 3]
+ALL = [
+    gda.Friedman(0.3, 0.2),
+    gda.Ridge(0.1),
+    gda.LedoitWolf(),
+    gda.OAS(),
+    gda.ShrunkenCentroids(1.0),
+]
+
+
+def pooled_variances(covariance="full"):
+    return np.diag(textbook(X, Y, covariance, shared=True)[2][0])
+
+
+@over_kinds()
+@pytest.mark.parametrize("standardize", [True, False])
+def test_friedman(kind, standardize, x64):
+    own, pooled = textbook(X, Y, **kind)[2], textbook(X, Y, kind["covariance"], shared=True)[2]
+    divisors = (np.bincount(Y) - 1)[:, None, None]
+    mixed = (0.7 * divisors * own + 0.3 * 87 * pooled) / (0.7 * divisors + 0.3 * 87)
+    unit = np.diag(pooled[0]) if standardize else np.ones(4)
+    expected = [0.8 * c + 0.2 * np.mean(np.diag(c) / unit) * np.diag(unit) for c in mixed]
+    params = gda.fit(X, Y, regularizer=gda.Friedman(0.3, 0.2, standardize), **kind)
+    close(params.covariances, expected, 1e-10)
+    close(params.shrinkage, [0.2] * 3, 0)
+
+
+@over_kinds()
+def test_ridge(kind, x64):
+    expected = textbook(X, Y, **kind)[2] + 0.1 * np.diag(pooled_variances(kind["covariance"]))
+    close(gda.fit(X, Y, regularizer=gda.Ridge(0.1), **kind).covariances, expected, 1e-10)
+
+
+@over_kinds([QDA, LDA])
+@pytest.mark.parametrize(
+    ("ours", "theirs"), [(gda.LedoitWolf(), sk.ledoit_wolf), (gda.OAS(), sk.oas)]
+)
+def test_intensities_match_scikit_learn(kind, ours, theirs, x64):
+    sds = np.sqrt(pooled_variances())
+    residuals = (X - textbook(X, Y)[1][Y]) / sds
+    peers = [
+        theirs(residuals if kind["shared"] else residuals[k == Y], assume_centered=True)
+        for k in range(3)
+    ]
+    params = gda.fit(X, Y, regularizer=ours, unbiased=False, **kind)
+    assert 0 < params.shrinkage.min() < 1
+    close(params.shrinkage, [intensity for _, intensity in peers], 1e-10)
+    close(params.covariances, [matrix * np.outer(sds, sds) for matrix, _ in peers], 1e-10)
+
+
+def test_diagonal_ledoit_wolf_counts_only_the_variances(x64):
+    x = X * np.exp(np.random.default_rng(0).normal(size=(3, 4)))[Y]
+    _, means, pooled = textbook(x, Y, shared=True)
+    squares = [(x[k == Y] - means[k]) ** 2 / np.diag(pooled[0]) for k in range(3)]
+    expected = [s.var(0).sum() / len(s) / (4 * s.mean(0).var()) for s in squares]
+    close(
+        gda.fit(x, Y, covariance="diagonal", regularizer=gda.LedoitWolf()).shrinkage,
+        expected,
+        1e-10,
+    )
+
+
+@over_kinds()
+@pytest.mark.parametrize("regularizer", ALL[2:], ids=lambda r: type(r).__name__)
+def test_integer_weights_repeat_rows(kind, regularizer, x64):
+    counts = np.r_[np.zeros(30, int), np.ones(30, int), np.full(30, 2)]
+    options = kind | {"regularizer": regularizer}
+    weighted = gda.fit(X, Y, weights=counts, **options)
+    repeated = gda.fit(X.repeat(counts, 0), Y.repeat(counts), weights=np.ones(90, int), **options)
+    close(gda.log_joint(weighted, X), gda.log_joint(repeated, X), 1e-9)
+
+
+@over_kinds(UNIT_FREE_KINDS[:2])
+@pytest.mark.parametrize("regularizer", ALL[:4], ids=lambda r: type(r).__name__)
+def test_units_and_constant_columns_do_not_matter(kind, regularizer, x64):
+    other = np.c_[X * [1e-6, 1, 1e9, 5], np.full(90, 0.1)]
+    before, after = (
+        gda.predict_proba(gda.fit(x, Y, regularizer=regularizer, **kind), x) for x in (X, other)
+    )
+    close(after, before, 1e-9)
+
+
+def test_settings_can_be_mapped_over():
+    def fit(pooling, shrinkage):
+        return gda.fit(X, Y, regularizer=gda.Friedman(pooling, shrinkage)).covariances
+
+    grid = jax.vmap(fit)(np.array([0.0, 1.0, 2.0]), np.zeros(3))
+    close(grid[0], textbook(X, Y)[2], 1e-4)
+    close(grid[1], textbook(X, Y, shared=True)[2], 1e-4)
+    assert np.isnan(grid[2]).all()
+
+
+def test_a_users_own_regularizer():
+    def halfway(moments):
+        return moments.pool(0.5 + 0 * moments.shrinkage)
+
+    expected = (textbook(X, Y)[2] + textbook(X, Y, shared=True)[2]) / 2
+    close(gda.fit(X, Y, regularizer=halfway).covariances, expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("digits", 0.93), ("breast_cancer", 0.935), ("wine", 0.94)]
+)
+def test_default_fallback_classifies_well(name, least):
+    (accuracy, loss), (_, peer_loss) = few_rows(name)
+    assert accuracy >= least and loss <= peer_loss / 2
+
+
+@pytest.mark.parametrize(
+    ("load", "shrunk"), [(datasets.load_digits, True), (datasets.load_breast_cancer, False)]
+)
+def test_default_fit_on_whole_raw_data_sets(load, shrunk):
+    x, y = load(return_X_y=True)
+    params = fit_quietly(x, y)
+    assert bool(params.fallback.any()) == shrunk
+    assert (
+        np.isfinite(gda.log_posterior(params, x)).all()
+        and (gda.predict(params, x) == y).mean() > 0.97
+    )

@@ -1,0 +1,214 @@
+import dataclasses
+import gzip
+import io
+import json
+import os
+import pickle
+import zipfile
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import gdajax as gda
+from gdajax.storage import VERSION, schema
+from tests.fixtures.generate import FOLDER, behaviour
+from tests.support import close, random_data
+
+FIXTURES = sorted(FOLDER.glob("v*/*.npz"))
+CURRENT = FOLDER / f"v{VERSION}"
+CHANGED = (
+    "A saved type has changed, and users hold files of the old one. Raise storage.VERSION, convert "
+    "old nodes in schema.decode, and run python -m tests.fixtures.generate."
+)
+
+
+def assert_identical(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def header_of(path):
+    with np.load(path) as archive:
+        return json.loads(archive["gdajax"].tobytes())
+
+
+@pytest.fixture
+def params():
+    return gda.load(CURRENT / "params-named.npz")
+
+
+@pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_kept_file_behaves_as_when_it_was_written_and_survives_a_round_trip(path, tmp_path):
+    expected = json.loads((path.parent / "expected.json").read_text())[path.stem]
+    with jax.enable_x64("float64" in path.stem):
+        content = gda.load(path)
+        close(behaviour(content), expected, 1e-4, rtol=1e-4)
+        gda.save(tmp_path / "copy", content)
+        assert_identical(gda.load(tmp_path / "copy"), content)
+    if path.parent == CURRENT:
+        assert header_of(tmp_path / "copy") == header_of(path), CHANGED
+
+
+@pytest.mark.parametrize("name", schema.TYPES)
+def test_the_format_has_every_field_of_its_types(name):
+    kind, parts, settings = schema.TYPES[name]
+    fields = dataclasses.fields(kind)
+    assert {field.name for field in fields} == {*parts.split(), *settings.split()}, CHANGED
+    assert not any(f.metadata.get("static") and f.name in parts.split() for f in fields), CHANGED
+
+
+def test_every_public_model_is_saved_and_every_type_has_a_fixture():
+    def descendants(kind):
+        return {kind}.union(*map(descendants, kind.__subclasses__()))
+
+    public = {*gda.__all__, *gda.bayes.__all__, *gda.em.__all__} - {"Model"}
+    models = {kind for kind in descendants(gda.Model) if kind.__name__ in public}
+    assert models | {gda.Stats} == set(schema.WHOLE)
+    headers = json.dumps([header_of(path) for path in CURRENT.glob("*.npz")])
+    assert [name for name in schema.TYPES if f'"type": "{name}"' not in headers] == []
+
+
+def test_names_and_the_digits_of_timestamps_come_back():
+    x, y = random_data()
+    frame = pd.DataFrame(x + [1.7e9, 0, 0, 0], columns=np.array([3, 1, 4, 5]))
+    params, file = gda.fit(frame, y), io.BytesIO()
+    gda.save(file, params)
+    loaded = gda.load(io.BytesIO(file.getvalue()))
+    assert_identical(loaded, params)
+    close(gda.predict_proba(loaded, frame[[5, 4, 3, 1]]), gda.predict_proba(params, frame), 0)
+
+
+def test_float64_is_narrowed_only_on_request_and_keeps_its_origin(tmp_path):
+    (x, y), path = random_data(), tmp_path / "model.npz"
+    x = np.c_[x[:, :2] + [1.7e9, 0], 3 * x[:, 1] + 0.1, np.full(len(x), 0.1)]
+    with jax.enable_x64(True):
+        params = gda.fit(x, y)
+        expected = np.asarray(gda.log_joint(params, x))
+        gda.save(path, params)
+        assert gda.load(CURRENT / "student.npz", dtype="float64").df.dtype == np.float64
+    with pytest.raises(ValueError, match="enable_x64.*dtype='float32'"):
+        gda.load(path)
+    with pytest.raises(ValueError, match="limited to float32"):
+        gda.load(CURRENT / "student.npz", dtype="float64")
+    narrowed = gda.load(path, dtype="float32")
+    assert {leaf.dtype for leaf in jax.tree.leaves(narrowed)} == {np.dtype("float32")}
+    close(gda.log_joint(narrowed, x), expected, 1e-3)
+
+
+def test_narrowing_keeps_counts_and_refuses_what_float32_cannot_hold(tmp_path):
+    (x, y), weights = random_data(), np.full(90, 2.0**24 + 1)
+    with jax.enable_x64(True):
+        for scale in 1, 1e-30, 1e30:
+            gda.save(tmp_path / f"{scale}", gda.summarize(scale * x, y, weights=weights))
+    parts = np.asarray(gda.load(tmp_path / "1", dtype="float32").count_parts, float)
+    close(parts.sum(0), np.bincount(y, weights), 0)
+    for scale in 1e-30, 1e30:
+        with pytest.raises(ValueError, match="beyond the range of float32"):
+            gda.load(tmp_path / f"{scale}", dtype="float32")
+
+
+def test_a_cut_file_is_refused_and_a_changed_byte_never_changes_the_model(params):
+    data = (CURRENT / "params-named.npz").read_bytes()
+    for length in [*range(5), *range(5, len(data), 97), len(data) - 1]:
+        with pytest.raises(gda.FormatError, match="truncated or damaged"):
+            gda.load(io.BytesIO(data[:length]))
+    refused = 0
+    for at in range(0, len(data), 13):
+        try:
+            loaded = gda.load(io.BytesIO(data[:at] + bytes([data[at] ^ 0x11]) + data[at + 1 :]))
+        except gda.FormatError:
+            refused += 1
+        else:
+            assert_identical(loaded, params)  # The byte was a date or the like.
+    assert refused > len(data) / 26
+
+
+def test_foreign_and_newer_files_are_refused(tmp_path):
+    path = tmp_path / "file.npz"
+    with np.load(CURRENT / "params-named.npz") as archive:
+        arrays = dict(archive)
+    header = arrays["gdajax"].tobytes()
+
+    def edited(old, new):
+        return {"gdajax": np.frombuffer(header.replace(old, new), np.uint8)}
+
+    for content, message in [
+        ({"a": np.ones(3)}, "gdajax.save did not write"),
+        (arrays | edited(b'"version": %d' % VERSION, b'"version": 99'), "version 99.*Upgrade"),
+        (arrays | edited(b"FullFactor", b"BandedFactor"), "BandedFactor"),
+        (arrays | edited(b'"cause":', b'"reason":'), "has the fields"),
+        (arrays | {"offsets": np.ones(3)}, "'offsets' is not as the header describes"),
+        (arrays | {"offsets": np.array([None])}, "damaged"),
+    ]:
+        np.savez(path, **content)
+        with pytest.raises(gda.FormatError, match=message):
+            gda.load(path)
+    path.write_text("a,b\n1,2\n")
+    with pytest.raises(gda.FormatError, match="file.npz cannot be loaded: it is not an .npz"):
+        gda.load(path)
+    with pytest.raises(FileNotFoundError):
+        gda.load(tmp_path / "absent.npz")
+
+
+def test_a_repacked_file_loads_and_a_mangled_or_wrapped_one_is_refused(params):
+    data = (CURRENT / "params-named.npz").read_bytes()
+    repacked, wrapped = io.BytesIO(), io.BytesIO()
+    with np.load(io.BytesIO(data)) as archive:
+        swapped = {n: a.astype(a.dtype.newbyteorder(">"), order="F") for n, a in archive.items()}
+    np.savez_compressed(repacked, **dict(reversed(swapped.items())))
+    with pytest.raises(gda.FormatError, match="read from its end"):
+        gda.load(repacked)
+    assert_identical(gda.load(io.BytesIO(repacked.getvalue())), params)
+    with zipfile.ZipFile(wrapped, "w") as archive:
+        archive.writestr("model.npz", data)
+    for content, message in [
+        (data.replace(b"\n", b"\r\n"), "truncated or damaged"),
+        (gzip.compress(data), "not an .npz"),
+        (pickle.dumps([1.0]), "not an .npz"),
+        (wrapped.getvalue(), "gdajax.save did not write"),
+    ]:
+        with pytest.raises(gda.FormatError, match=message):
+            gda.load(io.BytesIO(content))
+    for wrong in data, io.TextIOWrapper(io.BytesIO(data)):
+        with pytest.raises(TypeError, match="seekable binary file"):
+            gda.load(wrong)
+
+
+def test_a_failed_write_leaves_the_earlier_file_and_nothing_else(params, tmp_path, monkeypatch):
+    path = tmp_path / "model.npz"
+    gda.save(path, params)
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        gda.save(path, gda.load(CURRENT / "student.npz"))
+    assert list(tmp_path.iterdir()) == [path]
+    assert_identical(gda.load(path), params)
+
+
+def test_overwriting_keeps_links_and_permissions(params, tmp_path):
+    path, link = tmp_path / "model.npz", tmp_path / "latest.npz"
+    path.touch(0o640)
+    link.symlink_to(path)
+    gda.save(link, params)
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+    assert_identical(gda.load(path), params)
+
+
+def test_what_cannot_be_saved_is_named(params, tmp_path):
+    path = tmp_path / "model.npz"
+    dated = dataclasses.replace(params.origin, names=tuple(pd.date_range("2020", periods=4)))
+    with pytest.raises(TypeError, match="column name"):
+        gda.save(path, dataclasses.replace(params, origin=dated))
+    with pytest.raises(TypeError, match=r"\(model, info\)"):
+        gda.save(path, (params, None))
+    with pytest.raises(TypeError, match="path comes first"):
+        gda.save(params, path)
+    with pytest.raises(TypeError, match="inside jit"):
+        jax.jit(lambda model: gda.save(path, model))(params)
+    assert not list(tmp_path.iterdir())

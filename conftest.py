@@ -15,6 +15,7 @@ if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share any GPU.
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000)  # Tracing makes very many small objects.
 

@@ -29,7 +29,7 @@ mesh_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Expli
 
 
 def spread(axis_type, *arrays):
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,))
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,), devices=jax.devices("cpu"))
     return mesh, jax.device_put(arrays, NamedSharding(mesh, ROWS))
 
 

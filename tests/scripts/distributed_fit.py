@@ -11,6 +11,7 @@ import gdajax as gda
 
 
 def main(address, index, folder):
+    jax.config.update("jax_platforms", "cpu")  # Two processes cannot divide one GPU.
     jax.distributed.initialize(
         address,
         num_processes=2,

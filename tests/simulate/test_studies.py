@@ -75,12 +75,14 @@ def test_methods_share_their_data_and_failures_are_counted(result):
 
 
 def test_results_depend_on_the_key_alone(result):
-    assert len(jax.devices()) == 4
-    for name, values in run(devices=jax.devices()[:1]).values.items():
-        np.testing.assert_array_equal(values, result.values[name])
-    shorter = run(batch_size=None, replications=50, devices=jax.devices()[1:4])
+    cpus = jax.devices("cpu")
+    assert len(cpus) == 4
+    np.testing.assert_equal(run().values, result.values)
+    spread = run(devices=cpus)
+    np.testing.assert_equal(run(devices=cpus[:1]).values, spread.values)
+    shorter = run(batch_size=None, replications=50, devices=cpus[1:4])
     for name, values in shorter.values.items():
-        np.testing.assert_allclose(values, result.values[name][..., :50], rtol=1e-5)
+        np.testing.assert_allclose(values, spread.values[name][..., :50], rtol=1e-5)
     assert not np.any(run(jax.random.key(1)).values["first"] == result.values["first"])
 
 

@@ -15,7 +15,7 @@ from gdajax._kernels.control import branch
 from gdajax._kernels.devices import row_layout
 from gdajax._kernels.distances import Polynomial
 from gdajax._kernels.loops import in_aligned_parts, is_one_chunk, map_rows, suits_one_product
-from gdajax._kernels.platforms import transfer_bytes
+from gdajax._kernels.platforms import CPU, Tuning, transfer_bytes, tuned
 from gdajax._origin import loses_digits
 from gdajax._pytree import is_traced
 from gdajax.model import Model
@@ -131,13 +131,18 @@ def _by_polynomial(
         # Terms that are fused with the slicing of a chunk would not vectorise.
         return lambda rows: finish(fixed[0].by_products(rows))
 
-    if suits_one_product(x, model.num_classes):
-        finish = prepare.finish(model, extra)
-        if form.term_by_term:
-            return in_aligned_parts(lambda rows: finish(form(rows)), x)
-        if form.squares is None:
-            return in_aligned_parts(finish, form(x))
-    return map_rows(for_chunks, (form, model, extra), x, model.scoring_cost())
+    def kernel(tuning: Tuning, x: Array) -> Array:
+        if suits_one_product(tuning, x, model.num_classes):
+            finish = prepare.finish(model, extra)
+            if form.term_by_term:
+                return in_aligned_parts(lambda rows: finish(form(rows)), x)
+            if form.squares is None:
+                return in_aligned_parts(finish, form(x))
+        results: Array = in_chunks((form, model, extra), x)
+        return results
+
+    in_chunks = jax.jit(functools.partial(map_rows, for_chunks, cost=model.scoring_cost()))
+    return kernel(CPU, x) if suits_one_product(CPU, x, model.num_classes) else tuned(kernel, x)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

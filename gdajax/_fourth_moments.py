@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, inverse_sqrt
+from gdajax._kernels.by_class import sum_by_class
 from gdajax._kernels.devices import row_layout
-from gdajax._kernels.grouping import sum_by_class
 from gdajax._kernels.loops import sum_rows
 from gdajax._kernels.platforms import Tuning, tuned
 from gdajax._rows import Chunk

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from gdajax._arrays import on_host
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt
-from gdajax._kernels.grouping import indicators
+from gdajax._kernels.by_class import indicators
 from gdajax._kernels.spectral import eigenpairs, principal_axes
 from gdajax._origin import Origin
 from gdajax._rows import Chunk, Rows

@@ -163,7 +163,8 @@ def _summarize_local(chunk: Chunk, kind: Kind, shared: bool) -> Stats:
 
     width = chunk.x.shape[1]
     least = MERGE_MARGIN * stats_size(chunk, kind, shared) // width
-    return fold_stretches(of_rows, _merge, chunk.origin, chunk.rows, width, least)
+    converts = chunk.x.dtype != float_type(chunk.x)
+    return fold_stretches(of_rows, _merge, chunk.origin, chunk.rows, width, least, converts)
 
 
 def _summarize_at_once(chunk: Chunk, kind: Kind, shared: bool) -> Stats:

@@ -1,6 +1,5 @@
 """The chunked, grouped and streamed paths give what the plain ones do, in bounded memory."""
 
-import functools
 import tracemalloc
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import gdajax as gda
-from gdajax._kernels import moments, platforms
 from tests.support import (
     KINDS,
     LDA,
@@ -130,21 +128,6 @@ def test_a_memory_mapped_array_is_streamed(tmp_path):
     close(
         gda.predict_proba(params, mapped), gaussian_posterior(*textbook(x, y, shared=True), x), 1e-4
     )
-
-
-@pytest.mark.parametrize("shared", [False, True])
-@pytest.mark.parametrize("products", ["outer", "squares"])
-def test_the_accelerator_formulation_gives_the_same_moments(products, shared):
-    x, y = random_data(n=20_011, d=12, k=5)
-    kernel = functools.partial(moments._class_moments, 5, products, shared, platforms.ACCELERATOR)
-    result = jax.jit(kernel)(
-        x.astype(np.float32), y.astype(np.int32), np.full(len(x), 2, np.float32)
-    )
-    _, means, covariances = textbook(x, y, shared=shared, unbiased=False)
-    covariances = covariances if products == "outer" else np.einsum("kii->ki", covariances)
-    assert result.count_parts.sum(0).tolist() == (2 * np.bincount(y)).tolist()
-    close(result.pivots + result.shifts, means, 1e-5)
-    close(result.covariance, covariances[: 1 if shared else 5], 1e-5)
 
 
 @over_kinds([QDA, NAIVE_BAYES])

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import take
+from gdajax._kernels.by_class import add_by_class, partial_sums
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import varying_like
-from gdajax._kernels.grouping import group_rows, partial_sums
+from gdajax._kernels.grouping import group_rows
 from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import CPU, Tuning, tuned
 
@@ -95,7 +96,7 @@ def sum_blocks(
         parts = jax.tree.map(lambda part: part.sum(0), parts)
         return parts if sums is None else jax.tree.map(jnp.add, sums, parts), numbers
 
-    def add_own(fixed: Any, sums: T, chunk: Any) -> tuple[T, Array]:
+    def add_own(tuning: Tuning, fixed: Any, sums: T, chunk: Any) -> tuple[T, Array]:
         def one(block: Any) -> Any:
             def own(array: Array) -> Array:
                 return array if len(array) == 1 else take(array, block[0].classes)[None]
@@ -104,11 +105,7 @@ def sum_blocks(
             return function(jax.tree.map(own, fixed[0]), fixed[1], closed)
 
         def add(whole: Array, part: Array) -> Array:
-            if len(whole) == 1:
-                return whole + part.sum(0)
-            return whole.at[chunk[0].classes].add(
-                part[:, 0], mode="promise_in_bounds", wrap_negative_indices=False
-            )
+            return add_by_class(tuning, whole, part[:, 0], chunk[0].classes)
 
         parts, numbers = jax.vmap(one)(chunk)
         return jax.tree.map(add, sums, parts), numbers
@@ -122,15 +119,15 @@ def sum_blocks(
             (fixed, blocks),
         )
 
-    def at_once(fixed: Any, blocks: Any) -> tuple[T, Array]:
+    def at_once(tuning: Tuning, fixed: Any, blocks: Any) -> tuple[T, Array]:
         if has_open:
             return add_open(fixed, None, blocks)
-        return add_own(fixed, zeros(fixed, blocks), blocks)
+        return add_own(tuning, fixed, zeros(fixed, blocks), blocks)
 
     def kernel(tuning: Tuning, fixed: Any, blocks: Any) -> tuple[T, Array]:
         steps, together = even_chunks(count, tuning.chunk // cost)
         if steps == 1:
-            return at_once(fixed, blocks)
+            return at_once(tuning, fixed, blocks)
 
         def stacked(array: Array) -> Array:
             padding = [(0, steps * together - count)] + [(0, 0)] * (array.ndim - 1)
@@ -138,11 +135,11 @@ def sum_blocks(
 
         def step(sums: T, chunk: Any) -> tuple[T, Array]:
             if not has_open:
-                return add_own(fixed, sums, chunk)
+                return add_own(tuning, fixed, sums, chunk)
             return branch(
                 chunk[0].open,
                 lambda: add_open(fixed, sums, chunk),
-                lambda: add_own(fixed, sums, chunk),
+                lambda: add_own(tuning, fixed, sums, chunk),
             )
 
         chunks = jax.tree.map(stacked, blocks)
@@ -150,5 +147,5 @@ def sum_blocks(
         return sums, numbers.ravel()[:count]
 
     if count * cost <= CPU.chunk:
-        return at_once((by_class, common), blocks)
+        return at_once(CPU, (by_class, common), blocks)
     return tuned(kernel, (by_class, common), blocks)

@@ -4,23 +4,18 @@ Each function does the work that depends on the model alone, and returns a funct
 of rows `(n, d)` to `(n, K)`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import SHORT_AXIS, einsum, matmul, short_sum, take
+from gdajax._kernels.arithmetic import matmul, take
 from gdajax._kernels.control import branch
 from gdajax._kernels.loops import map_each_row
 
 Scorer = Callable[[Array], Array]
 
-# Past this many whitened coordinates a row, the classes take turns so that a chunk can hold more.
-STACKED_COORDINATES = 2048
-PANEL_WIDTH = 32
-MOST_PANELS = 4
 # Below this many terms, expanding a square into matrix products gains nothing.
 FEW_TERMS = 2**12
 FEW_FEATURES, FEW_SLOPES = 8, 32
@@ -96,58 +91,6 @@ def about_their_centre(means: Array) -> tuple[Array, Array]:
     """The means less their plain average, and that average `(1, d)`."""
     centre = lax.stop_gradient(means.mean(0, keepdims=True))
     return means - centre, centre
-
-
-def _in_turns(num_classes: int, width: int) -> bool:
-    return num_classes * width > STACKED_COORDINATES and width >= 32
-
-
-def triangular_cost(num_classes: int, width: int) -> int:
-    """The array elements that `triangular_distances` holds for each row."""
-    return width + num_classes if _in_turns(num_classes, width) else num_classes * width
-
-
-def triangular_distances(whitening: Array, means: Array) -> Scorer:
-    """‖W_k(x − μ_k)‖² for lower-triangular W `(K, d, d)`."""
-    num_classes, width = means.shape
-    # Panels of rows of W skip the zeros above the diagonal.
-    count = min(MOST_PANELS, max(1, width // PANEL_WIDTH))
-    edges = [width * i // count for i in range(count + 1)]
-    panels = [
-        whitening[:, start:stop, :stop] for start, stop in zip(edges, edges[1:], strict=False)
-    ]
-    centres = [short_sum(panel * means[:, None, : panel.shape[2]], 2) for panel in panels]
-
-    def stacked(x: Array) -> Array:
-        if width <= SHORT_AXIS < len(x):
-            # With few features, only the axis of the rows is long enough to vectorise.
-            whitened = einsum("md,nd->mn", whitening.reshape(-1, width), x).reshape(
-                *means.shape, -1
-            )
-            squares = [(whitened[:, j] - centres[0][:, j, None]) ** 2 for j in range(width)]
-            return functools.reduce(jnp.add, squares).T
-        total = jnp.zeros((), x.dtype)
-        for panel, centre in zip(panels, centres, strict=True):
-            columns = panel.shape[2]
-            whitened = einsum("nd,md->nm", x[:, :columns], panel.reshape(-1, columns))
-            total += ((whitened.reshape(len(x), *centre.shape) - centre[None]) ** 2).sum(-1)
-        return total
-
-    def in_turns(x: Array) -> Array:
-        if len(x) * num_classes * width <= 2**20:
-            return stacked(x)
-        parts = [x[:, :stop] for stop in edges[1:]]
-
-        def one_class(own: tuple[list[Array], list[Array]]) -> Array:
-            total = jnp.zeros((), x.dtype)
-            for part, panel, centre in zip(parts, *own, strict=True):
-                total += ((einsum("nd,md->nm", part, panel) - centre[None]) ** 2).sum(-1)
-            return total
-
-        distances: Array = lax.map(one_class, (panels, centres))
-        return distances.T
-
-    return in_turns if _in_turns(num_classes, width) else stacked
 
 
 def diagonal_distances(inverse_sds: Array, means: Array) -> Scorer:

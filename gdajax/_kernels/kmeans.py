@@ -8,8 +8,8 @@ from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, einsum, take
 from gdajax._kernels.blocks import Axes, Blocks, class_totals, total
+from gdajax._kernels.by_class import indicators
 from gdajax._kernels.devices import from_first, varying_like
-from gdajax._kernels.grouping import indicators
 
 TRIALS = 3
 LLOYD_STEPS = 10

@@ -77,9 +77,10 @@ def _stack(rows: T, count: int, size: int) -> T:
     return chunks
 
 
-def _map_stacked(function: Callable[[Any], T], rows: Any, most: int) -> T:
+def map_stacked(function: Callable[[Any], T], rows: Any, most: int) -> T:
+    """`function(rows)`, up to `most` rows at a time. The function may close over traced values."""
     num_rows = count_rows(rows)
-    if num_rows <= most:
+    if num_rows <= max(most, 1):
         return function(rows)
     count, size = even_chunks(num_rows, most)
     stacked = lax.map(jax.checkpoint(function), _stack(rows, count, size))
@@ -89,15 +90,19 @@ def _map_stacked(function: Callable[[Any], T], rows: Any, most: int) -> T:
 
 def map_each_row(function: Callable[[Any], T], rows: Any, cost: int) -> T:
     """`vmap(function)(rows)` in bounded memory, for a function that needs `cost` elements a row."""
-    return _map_stacked(jax.vmap(function), rows, 2 * CPU.chunk // cost)
+    if is_one_chunk(count_rows(rows), cost // 2):
+        return jax.vmap(function)(rows)
+    each = jax.vmap(jax.jit(function))  # Once jitted, it is traced once for both platforms.
+    results: T = tuned(lambda tuning, own: map_stacked(each, own, 2 * tuning.chunk // cost), rows)
+    return results
 
 
-def suits_one_product(x: Array, width: int) -> bool:
+def suits_one_product(tuning: Tuning, x: Array, width: int) -> bool:
     """Whether a product of all the rows with `width` columns is a modest buffer.
 
     One product spares the copies that a loop over chunks makes.
     """
-    return len(x) * width <= 8 * CPU.chunk
+    return len(x) * width <= (2 if tuning.accelerated else 8) * tuning.chunk
 
 
 def is_one_chunk(num_rows: int, cost: int) -> bool:
@@ -192,7 +197,7 @@ def map_rows(prepare: Prepare[T], fixed: Any, rows: Any, cost: int) -> T:
         return batched_in_cache(lambda a, b: prepare(a)(b), num_rows * cost)(fixed, rows)
 
     def stacked(tuning: Tuning, fixed: Any, rows: Any) -> T:
-        return _map_stacked(prepare(fixed), rows, tuning.chunk // cost)
+        return map_stacked(prepare(fixed), rows, tuning.chunk // cost)
 
     in_place = functools.partial(tuned, functools.partial(_map_in_place, prepare, cost))
     return with_derivative(in_place, functools.partial(tuned, stacked))(fixed, rows)
@@ -240,11 +245,13 @@ def fold_stretches(
     rows: Any,
     cost: int,
     least: int,
+    converts: bool,
 ) -> T:
     """`function(fixed, rows)`, for a function that keeps a few numbers for every row.
 
     Very many rows, of `cost` elements each, go in stretches of at least `least`, whose results
-    are combined. Memory then stays flat, at the price of copying each stretch.
+    are combined. Memory then stays flat, at the price of copying each stretch. An accelerator
+    pays that only for narrow rows, or if the function `converts` them and so copies them anyway.
     """
     num_rows = count_rows(rows)
     if num_rows <= max(CPU.chunk, 2 * least):
@@ -252,7 +259,7 @@ def fold_stretches(
 
     def in_stretches(tuning: Tuning, fixed: Any, rows: Any) -> T:
         count = -(-num_rows // max(4 * tuning.chunk // max(cost, 8), least))
-        if count == 1:
+        if count == 1 or (tuning.accelerated and cost > NARROW and not converts):
             return function(fixed, rows)
         # A few leading rows start the fold, and leave equal stretches.
         size = (num_rows - 1) // count

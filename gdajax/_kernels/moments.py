@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, einsum, take, two_sum
-from gdajax._kernels.control import branch
-from gdajax._kernels.grouping import (
+from gdajax._kernels.by_class import (
     FEW_INDICATORS,
     SAMPLE_PLACES,
     indicators,
     max_by_class,
-    partial_sums,
+    partial_totals,
     sample_by_class,
 )
+from gdajax._kernels.control import branch
 from gdajax._kernels.loops import zeros_of
 from gdajax._kernels.platforms import CPU, Tuning, tuned
 from gdajax._kernels.sums import Products, Sums, pivoted_sums
@@ -61,8 +61,9 @@ def _partial_totals(
         return jnp.where(indicators(labels, num_classes), weights, 0).sum(1)[None]
     if jnp.issubdtype(weights.dtype, jnp.integer):
         parts = 1
-    copies = max(tuning.bins // num_classes, min(parts, len(labels) // num_classes))
-    return partial_sums(weights, labels, num_classes, copies)
+    return partial_totals(
+        tuning, weights, labels, num_classes, min(parts, len(labels) // num_classes)
+    )
 
 
 def exact_total(parts: Array, total: Any = None) -> Array:

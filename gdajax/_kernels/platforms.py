@@ -18,15 +18,19 @@ class Tuning(NamedTuple):
     """Array elements that one step of a loop over rows may hold."""
     bins: int
     """Accumulators to spread a sum by class over, so that updates seldom meet."""
-    lanes: int
-    """Stretches of the labels that are counted side by side when grouping rows."""
     one_hot_classes: int
     """Up to this many classes, a sum by class is a product with indicators, not a scatter."""
+    compared_classes: int
+    """Up to this many, a reduction by class of one number a row compares it with every class."""
+    accelerated: bool
+    """Whether sorts are quick, a loop's steps are dear, and products add their terms in turn."""
 
 
 # A CPU wants chunks that stay in cache. An accelerator wants few, wide steps and no contention.
-CPU = Tuning(chunk=2**20, bins=32, lanes=512, one_hot_classes=0)
-ACCELERATOR = Tuning(chunk=2**27, bins=2**13, lanes=2**17, one_hot_classes=128)
+CPU = Tuning(chunk=2**20, bins=32, one_hot_classes=0, compared_classes=0, accelerated=False)
+ACCELERATOR = Tuning(
+    chunk=2**27, bins=2**13, one_hot_classes=128, compared_classes=32, accelerated=True
+)
 
 
 def tuned(kernel: Callable[..., T], *arguments: Any) -> T:

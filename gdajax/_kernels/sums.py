@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import einsum, matmul, take
+from gdajax._kernels.by_class import add_by_class, indicators, sum_by_class
 from gdajax._kernels.control import with_derivative
 from gdajax._kernels.devices import varying_like
-from gdajax._kernels.grouping import Blocks, group_rows, indicators, sum_by_class
-from gdajax._kernels.loops import sum_rows
+from gdajax._kernels.grouping import Blocks, group_rows, most_blocks
+from gdajax._kernels.loops import even_chunks, sum_rows
 from gdajax._kernels.platforms import CPU, Tuning
 
 Products = Literal["none", "squares", "outer"]
@@ -23,6 +24,8 @@ UNGROUPED_WORK = 2**22
 UNGROUPED_MEANS = 32
 # From this many rows and columns on, a symmetric product is worth taking in two parts.
 HALVED_SIZE = 128
+# The most rows in one of an accelerator's products. Longer ones round more, and idle most cores.
+LONGEST_PRODUCT = 2048
 
 
 def _residuals(
@@ -51,6 +54,17 @@ def _outer_sums(left: Array, right: Array) -> tuple[Array, ...]:
     return product(left[..., :half], right), product(left[..., half:], right[..., half:])
 
 
+def _long_outer_sums(tuning: Tuning, left: Array, right: Array) -> Array:
+    """Σ left_i·right_iᵀ over any number of rows."""
+    *batch, num_rows, width = left.shape
+    if not tuning.accelerated or num_rows <= LONGEST_PRODUCT:
+        return _joined(_outer_sums(left, right))
+    count, size = even_chunks(num_rows, max(LONGEST_PRODUCT, 2 * width))
+    padding = [(0, 0)] * len(batch) + [(0, count * size - num_rows), (0, 0)]
+    blocks = [jnp.pad(a, padding).reshape(*batch, count, size, width) for a in (left, right)]
+    return _joined(tuple(part.sum(-3) for part in _outer_sums(*blocks)))
+
+
 def _joined(parts: tuple[Array, ...]) -> Array:
     if len(parts) == 1:
         return parts[0]
@@ -74,33 +88,61 @@ def _labelled_sums(
     if products == "squares":
         return first, (weighted * residuals).sum(0, keepdims=True)
     if shared:
-        return first, _joined(_outer_sums(weighted, residuals))[None]
+        return first, _long_outer_sums(tuning, weighted, residuals)[None]
     spread = jnp.where(indicators(labels, num_classes).T[..., None], weighted[:, None], 0)
     second = matmul(residuals.T, spread.reshape(len(x), -1))
     return first, second.reshape(width, num_classes, width).swapaxes(0, 1)
 
 
-def _soft_sums(products: Products, shared: bool, pivots: Array, rows: Any, fresh: Array) -> Sums:
+def _soft_sums(
+    tuning: Tuning, products: Products, shared: bool, pivots: Array, rows: Any, fresh: Array
+) -> Sums:
     x, _, memberships = rows
     residuals, weighted = _residuals(x[None], pivots[:, None], memberships.T, fresh[None])
     first = weighted.sum(1)
     if products == "none":
         return first, None
     outer = products == "outer"
-    second = _joined(_outer_sums(weighted, residuals)) if outer else (weighted * residuals).sum(1)
+    second = (
+        _long_outer_sums(tuning, weighted, residuals) if outer else (weighted * residuals).sum(1)
+    )
     return first, second.sum(0, keepdims=True) if shared else second
 
 
-def _grouped_sums(
-    tuning: Tuning, pivots: Array, x: Array, labels: Array, weights: Array | None
-) -> Sums:
-    """Each class's outer products at the cost of one pooled product, n·d²."""
-    num_classes, width = pivots.shape
+def _block_sizes(tuning: Tuning, x: Array, num_classes: int, outer: bool) -> tuple[int, int]:
+    """The rows in a block, and the blocks in a step."""
+    num_rows, width = x.shape
     # Padding wastes half a block for each class, and every block costs a d×d update.
-    size = max(16, min(CPU.chunk // (8 * width), len(x) // (3 * num_classes)))
-    size = 1 << (size.bit_length() - 1)
-    together = max(1, min(tuning.chunk // (2 * width * max(size, width)), len(x) // size))
+    if tuning.accelerated:
+        size = min(LONGEST_PRODUCT, num_rows // (8 * num_classes))
+    else:
+        size = min(CPU.chunk // (8 * width), num_rows // (3 * num_classes))
+    size = 1 << (max(16, size).bit_length() - 1)
+    most = max(1, tuning.chunk // (2 * width * max(size, width if outer else 1)))
+    if tuning.accelerated:
+        count = most_blocks(num_rows, num_classes, size)
+        return size, -(-count // -(-count // most))
+    return size, max(1, min(most, num_rows // size))
+
+
+def _grouped_sums(
+    tuning: Tuning,
+    products: Products,
+    shared: bool,
+    pivots: Array,
+    x: Array,
+    labels: Array,
+    weights: Array | None,
+) -> Sums:
+    """Sums over blocks of one class each, so that all the classes' outer products cost n·d²."""
+    num_classes, width = pivots.shape
+    size, together = _block_sizes(tuning, x, num_classes, products == "outer")
     blocks = group_rows(tuning, labels, num_classes, size, together)
+
+    def second_sums(weighted: Array, residuals: Array) -> tuple[Array, ...]:
+        if products == "outer":
+            return _outer_sums(weighted, residuals)
+        return ((weighted * residuals).sum(1),) if products == "squares" else ()
 
     def steps(blocks: Blocks) -> tuple[Array, Array]:
         return blocks.rows.reshape(-1, together, size), blocks.classes.reshape(-1, together)
@@ -112,12 +154,13 @@ def _grouped_sums(
         residuals, weighted = _residuals(
             data[0], take(pivots, classes)[:, None], data[1], rows >= 0
         )
-        parts = weighted.sum(1), *_outer_sums(weighted, residuals)
-        return tuple(total.at[classes].add(part) for total, part in zip(totals, parts, strict=True))
+        parts = weighted.sum(1), *second_sums(weighted, residuals)
+        pairs = zip(totals, parts, strict=True)
+        return tuple(add_by_class(tuning, total, part, classes) for total, part in pairs)
 
     def zeros(*like: Any) -> Any:
-        block = jax.ShapeDtypeStruct((num_classes, size, width), x.dtype)
-        shapes = [pivots.shape, *(part.shape for part in jax.eval_shape(_outer_sums, block, block))]
+        block = jax.ShapeDtypeStruct((1 if shared else num_classes, size, width), x.dtype)
+        shapes = [pivots.shape, *(part.shape for part in jax.eval_shape(second_sums, block, block))]
         return varying_like(tuple(jnp.zeros(shape, x.dtype) for shape in shapes), like)
 
     def in_place(pivots: Array, data: Any, blocks: Blocks) -> Any:
@@ -127,7 +170,9 @@ def _grouped_sums(
         def step(i: Array, totals: Any) -> Any:
             return add(pivots, totals, gather(data, sources[i]), rows[i], classes[i])
 
-        return lax.fori_loop(0, -(-blocks.used // together), step, zeros(pivots, data, blocks))
+        # An accelerator would stop at every step, to read a count that is not known in advance.
+        count = len(rows) if tuning.accelerated else -(-blocks.used // together)
+        return lax.fori_loop(0, count, step, zeros(pivots, data, blocks))
 
     def stacked(pivots: Array, data: Any, blocks: Blocks) -> Any:
         rows, classes = steps(blocks)
@@ -138,7 +183,15 @@ def _grouped_sums(
         )[0]
 
     first, *second = with_derivative(in_place, stacked)(pivots, (x, weights), blocks)
-    return first, _joined(tuple(second))
+    return first, _joined(tuple(second)) if second else None
+
+
+def _grouping_pays(tuning: Tuning, x: Array, num_classes: int, outer: bool, shared: bool) -> bool:
+    (num_rows, width), means = x.shape, num_classes * x.shape[1]
+    if tuning.accelerated and num_rows > max(2 * LONGEST_PRODUCT, 64 * num_classes):
+        # The sums by class then come with the gather. A wide pooled product would only be padded.
+        return not (outer and shared and width >= HALVED_SIZE)
+    return outer and not shared and means > UNGROUPED_MEANS and x.size * means > UNGROUPED_WORK
 
 
 def pivoted_sums(
@@ -157,9 +210,9 @@ def pivoted_sums(
     num_classes, width = pivots.shape
     separate_outer = products == "outer" and not shared
     if labels is None:
-        function = functools.partial(_soft_sums, products, shared)
-    elif separate_outer and pivots.size > UNGROUPED_MEANS and x.size * pivots.size > UNGROUPED_WORK:
-        return _grouped_sums(tuning, pivots, x, labels, weights)
+        function = functools.partial(_soft_sums, tuning, products, shared)
+    elif _grouping_pays(tuning, x, num_classes, products == "outer", shared):
+        return _grouped_sums(tuning, products, shared, pivots, x, labels, weights)
     else:
         function = functools.partial(_labelled_sums, tuning, products, shared)
     cost = 2 * width * (num_classes if labels is None or separate_outer else 1)

@@ -10,8 +10,9 @@ from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import einsum, inverse_sqrt, matmul
 from gdajax._kernels.cholesky import inverse_cholesky, invert_lower, least_variance, singular_below
-from gdajax._kernels.distances import Scorer, triangular_cost, triangular_distances
+from gdajax._kernels.distances import Scorer
 from gdajax._kernels.products import multiply_by_group
+from gdajax._kernels.triangular import triangular_cost, triangular_distances
 from gdajax._pytree import pytree
 from gdajax.covariance.base import Factor, StoredCovariance, worst_inflation
 from gdajax.covariance.support import Support

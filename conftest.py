@@ -2,6 +2,7 @@
 
 import gc
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -11,7 +12,9 @@ import pytest
 # GDAJAX_DEFAULT_COMPILER=1 tests the programs exactly as users get them.
 if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
     flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-    if jax.__version_info__ < (0, 11):
+    if find_spec("jax_plugins"):  # A GPU's compiler needs its optimiser.
+        flags = ["--xla_gpu_autotune_level=0"]
+    elif jax.__version_info__ < (0, 11):
         flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 

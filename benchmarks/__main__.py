@@ -13,6 +13,7 @@ from benchmarks.harness import in_new_process
 
 MODULES = [
     "grid",
+    "gpu",
     "shapes",
     "functions",
     "small",
@@ -37,7 +38,8 @@ in the times, and is given beside them. Timed results are checked against the pe
 shared, and a single ratio can move by half between runs.
 [What limits the speed](speed.md) explains the slowest rows.
 
-Measured on {cores} cores of {processor}, with no accelerator: Python {python}, {versions}.
+[The GPU's table](#on-a-gpu) names its own machine, and is rewritten only where there is a GPU. The
+rest was measured on {cores} cores of {processor}: Python {python}, {versions}.
 
 ![Gains over scikit-learn on the grid](figures/benchmarks.png)
 """
@@ -60,8 +62,14 @@ def main(names):
         python=platform.python_version(),
         versions=", ".join(f"{package} {version(package)}" for package in packages),
     )
+    if names == ["gpu"]:
+        header = parts[0]
     for name in names:
+        os.environ["JAX_PLATFORMS"] = "" if name == "gpu" else "cpu"
         tables = in_new_process(importlib.import_module(f"benchmarks.{name}").run)
+        if not tables:
+            print(f"Skipped {name}, which this machine cannot run.")
+            continue
         sections[name] = "\n".join(table.markdown() for table in tables)
         print(sections[name], flush=True)
         if name == "grid":

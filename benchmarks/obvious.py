@@ -27,6 +27,13 @@ def fit_qda(x, y, num_classes):
     return counts, means, jnp.linalg.cholesky(scatters / counts[:, None, None])
 
 
+def fit_qda_in_turns(x, y, num_classes):
+    """For sizes at which `fit_qda`, which holds n·K·d numbers at once, does not fit in memory."""
+    members, counts, means, residuals = _class_means(x, y, num_classes)
+    scatters = jax.lax.map(lambda own: (own[:, None] * residuals).T @ residuals, members.T)
+    return counts, means, jnp.linalg.cholesky(scatters / counts[:, None, None])
+
+
 def score_qda(model, x):
     def one_class(count, mean, lower):
         whitened = jax.scipy.linalg.solve_triangular(lower, (x - mean).T, lower=True)

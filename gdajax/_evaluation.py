@@ -132,11 +132,12 @@ def _by_polynomial(
         return lambda rows: finish(fixed[0].by_products(rows))
 
     def kernel(tuning: Tuning, x: Array) -> Array:
+        width = x.shape[1]
         if suits_one_product(tuning, x, model.num_classes):
             finish = prepare.finish(model, extra)
             if form.term_by_term:
                 return in_aligned_parts(lambda rows: finish(form(rows)), x)
-            if form.squares is None:
+            if form.squares is None or (tuning.accelerated and suits_one_product(tuning, x, width)):
                 return in_aligned_parts(finish, form(x))
         results: Array = in_chunks((form, model, extra), x)
         return results

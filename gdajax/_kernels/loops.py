@@ -102,7 +102,7 @@ def suits_one_product(tuning: Tuning, x: Array, width: int) -> bool:
 
     One product spares the copies that a loop over chunks makes.
     """
-    return len(x) * width <= (2 if tuning.accelerated else 8) * tuning.chunk
+    return len(x) * width <= 8 * tuning.chunk
 
 
 def is_one_chunk(num_rows: int, cost: int) -> bool:

@@ -5,21 +5,33 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gdajax._kernels.platforms import CPU, tuned
+
 
 def _by_columns(scores: Array) -> bool:
-    """A reduction over few columns does not vectorise, while operations between the columns do."""
+    """A CPU vectorises operations between few columns, and not a reduction over them."""
     return scores.shape[1] <= (12 if scores.dtype.itemsize == 4 else 8)
+
+
+def _across_rows(scores: Array) -> tuple[Array, Array]:
+    largest = lax.stop_gradient(scores.max(1, keepdims=True))
+    return largest, jnp.exp(scores - largest).sum(1, keepdims=True)
+
+
+def _between_columns(scores: Array) -> tuple[Array, Array]:
+    columns = [scores[:, k] for k in range(scores.shape[1])]
+    largest = lax.stop_gradient(functools.reduce(jnp.maximum, columns))
+    total = functools.reduce(jnp.add, [jnp.exp(column - largest) for column in columns])
+    return largest[:, None], total[:, None]
 
 
 def _exponentials(scores: Array) -> tuple[Array, Array]:
     """Each row's largest score m, and Σ_k exp(score_k − m); both `(n, 1)`."""
     if not _by_columns(scores):
-        largest = lax.stop_gradient(scores.max(1, keepdims=True))
-        return largest, jnp.exp(scores - largest).sum(1, keepdims=True)
-    columns = [scores[:, k] for k in range(scores.shape[1])]
-    largest = lax.stop_gradient(functools.reduce(jnp.maximum, columns))
-    total = functools.reduce(jnp.add, [jnp.exp(column - largest) for column in columns])
-    return largest[:, None], total[:, None]
+        return _across_rows(scores)
+    if scores.size <= CPU.chunk:
+        return _between_columns(scores)
+    return tuned(lambda t, own: (_across_rows if t.accelerated else _between_columns)(own), scores)
 
 
 def log_sum_exp(scores: Array) -> Array:

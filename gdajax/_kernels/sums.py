@@ -79,6 +79,12 @@ def _labelled_sums(
     x, labels, weights = rows
     num_classes, width = pivots.shape
     residuals, weighted = _residuals(x, take(pivots, labels), weights, fresh)
+    if products == "outer" and not shared:
+        # A column of ones makes the same product give the plain sums too.
+        spread = jnp.where(indicators(labels, num_classes).T[..., None], weighted[:, None], 0)
+        extended = jnp.pad(residuals, ((0, 0), (0, 1)), constant_values=1)
+        sums = matmul(extended.T, spread.reshape(len(x), -1)).reshape(-1, num_classes, width)
+        return sums[-1], sums[:-1].swapaxes(0, 1)
     if products == "squares" and not shared:
         first, second = sum_by_class(tuning, (weighted, weighted * residuals), labels, num_classes)
         return first, second
@@ -87,11 +93,7 @@ def _labelled_sums(
         return first, None
     if products == "squares":
         return first, (weighted * residuals).sum(0, keepdims=True)
-    if shared:
-        return first, _long_outer_sums(tuning, weighted, residuals)[None]
-    spread = jnp.where(indicators(labels, num_classes).T[..., None], weighted[:, None], 0)
-    second = matmul(residuals.T, spread.reshape(len(x), -1))
-    return first, second.reshape(width, num_classes, width).swapaxes(0, 1)
+    return first, _long_outer_sums(tuning, weighted, residuals)[None]
 
 
 def _soft_sums(

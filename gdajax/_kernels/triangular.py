@@ -17,8 +17,9 @@ STACKED_COORDINATES = 2048
 TILE_COORDINATES = 2**15
 PANEL_WIDTH, TILE_PANEL_WIDTH = 32, 64
 MOST_PANELS = 4
-# With fewer rows, splitting the matrices costs more than it saves.
-SPLIT_ROWS = 1024
+# With fewer rows, splitting the matrices costs more than it saves. With more features, the
+# truncation in a split product could pass 1e-6 of a distance.
+SPLIT_ROWS, SPLIT_WIDTH = 1024, 256
 
 Panels = list[tuple[Array, Array]]
 """Bands of the rows of W, without the zeros to their right, `(K, m, c)`, each with its W·μ."""
@@ -95,9 +96,12 @@ def triangular_distances(whitening: Array, means: Array) -> Scorer:
     def kernel(tuning: Tuning, x: Array) -> Array:
         if tuning.accelerated:
             plain, split = (functools.partial(in_tiles, tuning, flag) for flag in (False, True))
-            large = width >= PANEL_WIDTH and len(x) >= SPLIT_ROWS and x.dtype == jnp.float32
-            chosen = with_derivative(split, plain) if large and splitting_pays() else plain
-            return chosen(whitening, means, x)
+            suits = PANEL_WIDTH <= width <= SPLIT_WIDTH and len(x) >= SPLIT_ROWS
+            splits = suits and x.dtype == jnp.float32 and splitting_pays()
+            chosen = with_derivative(split, plain) if splits else plain
+            # Fused with what follows, the sums of squares would be taken for each of its uses.
+            distances: Array = lax.optimization_barrier(chosen(whitening, means, x))
+            return distances
         if width <= SHORT_AXIS:
             return _along_rows(panels, x)
         return _class_by_class(panels, x) if _in_turns(num_classes, width) else _stacked(panels)(x)

@@ -10,6 +10,7 @@ import pytest
 from scipy import special, stats
 
 import gdajax as gda
+from gdajax._kernels.split import splitting_pays
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 
@@ -113,6 +114,8 @@ def check_lowering(function, *arguments):
     lines = [line for line in program.mlir_module().splitlines() if not line.startswith("#loc")]
     assert not any("f64" in line or "callback" in line for line in lines)
     products = [line for line in lines if "stablehlo.dot_general" in line]
+    if splitting_pays():  # Those parts add up to the float32 product; see test_accelerator_forms.
+        products = [line for line in products if "xbf16>" not in line]
     assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
 
 

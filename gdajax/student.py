@@ -29,6 +29,12 @@ def _stirling_remainder(a: Array) -> Array:
     return total * inverse
 
 
+def _once(value: Array) -> Array:
+    """Keep a long formula out of the work on each row, where a GPU takes minutes to compile it."""
+    kept: Array = lax.optimization_barrier(value)
+    return kept
+
+
 def log_gamma_ratio(a: Array, step: Array) -> Array:
     """log Γ(a + step) − log Γ(a) − step·log a, which tends to 0 as `a` grows.
 
@@ -40,7 +46,7 @@ def log_gamma_ratio(a: Array, step: Array) -> Array:
     direct = gammaln(low + step) - gammaln(low) - step * jnp.log(low)
     leading = (high + step - 0.5) * jnp.log1p(step / high) - step
     series = leading + (_stirling_remainder(high + step) - _stirling_remainder(high))
-    return jnp.where(large, series, direct)
+    return _once(jnp.where(large, series, direct))
 
 
 def log_gamma_height(a: Array) -> Array:
@@ -48,7 +54,7 @@ def log_gamma_height(a: Array) -> Array:
     large = a >= STIRLING_FROM
     low, high = jnp.where(large, 1, a), jnp.where(large, a, STIRLING_FROM)
     series = 0.5 * jnp.log(high / float(2 * np.pi)) - _stirling_remainder(high)
-    return jnp.where(large, series, low * jnp.log(low) - low - gammaln(low))
+    return _once(jnp.where(large, series, low * jnp.log(low) - low - gammaln(low)))
 
 
 def _finite(df: Array) -> Array:

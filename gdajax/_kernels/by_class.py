@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import einsum, matmul
+from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import Tuning
 
 # Below this many indicator entries, comparing with every class beats a scatter everywhere.
@@ -38,14 +39,16 @@ def partial_sums(values: Array, labels: Array, num_classes: int, copies: int) ->
     return sums.reshape(copies, num_classes, *values.shape[1:])
 
 
-def _interleaved(values: Array, labels: Array, num_classes: int, copies: int) -> Array:
-    """Values `(n,)` dealt into about `copies` parts, `(m, copies, K)`, with 0 for other classes."""
-    copies = _power_of_two(min(copies, len(labels)))
+def _stretches(values: Array, labels: Array, num_classes: int, count: int) -> Array:
+    """Values `(n,)` in about `count` stretches, `(count, K, m)`, with 0 for the other classes."""
+    count, size = even_chunks(len(labels), -(-len(labels) // count))
     values, labels = (
-        jnp.pad(array, (0, -len(array) % copies)).reshape(-1, 1, copies)
+        jnp.pad(array, (0, count * size - len(array))).reshape(count, 1, size)
         for array in (values, labels)
     )
-    return jnp.where(labels == jnp.arange(num_classes)[None, :, None], values, 0).mT
+    return jnp.where(
+        labels == jnp.arange(num_classes, dtype=labels.dtype)[None, :, None], values, 0
+    )
 
 
 def partial_totals(
@@ -54,14 +57,14 @@ def partial_totals(
     """`partial_sums` of values `(n,)`, in at least as many parts as suit the platform."""
     copies = max(copies, tuning.bins // num_classes)
     if num_classes <= tuning.compared_classes:
-        return _interleaved(values, labels, num_classes, copies).sum(0, dtype=values.dtype)
+        return _stretches(values, labels, num_classes, copies).sum(2, dtype=values.dtype)
     return partial_sums(values, labels, num_classes, copies)
 
 
 def add_by_class(tuning: Tuning, totals: Array, values: Array, labels: Array) -> Array:
     """Totals `(K, ...)` with values `(n, ...)` added. One total takes them all."""
     if len(totals) == 1:
-        return totals + values.sum(0)
+        return totals + values.sum(0, keepdims=True)
     if len(totals) > tuning.one_hot_classes:
         return totals.at[labels].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
     members = indicators(labels, len(totals)).astype(values.dtype)
@@ -89,7 +92,7 @@ def max_by_class(tuning: Tuning, values: Array, labels: Array, num_classes: int)
         return jnp.where(indicators(labels, num_classes), values, 0).max(1)
     copies = _power_of_two(tuning.bins // num_classes)
     if num_classes <= tuning.compared_classes:
-        return _interleaved(values, labels, num_classes, copies).max(0).max(0)
+        return _stretches(values, labels, num_classes, copies).max(2).max(0)
     bins = jnp.zeros(copies * num_classes, values.dtype)
     largest = bins.at[_binned(labels, num_classes, copies)].max(
         values, mode="promise_in_bounds", wrap_negative_indices=False
@@ -106,7 +109,7 @@ def sample_by_class(tuning: Tuning, labels: Array, live: Array | None, num_class
     hashes = jnp.arange(1, len(labels) + 1, dtype=jnp.uint32) * jnp.uint32(GOLDEN)
     offers = hashes if live is None else jnp.where(live, hashes, 0)
     if num_classes <= tuning.compared_classes:
-        kept = _interleaved(offers, labels, num_classes, places).max(0)
+        kept = _stretches(offers, labels, num_classes, places).max(2)
     else:
         cells = labels + num_classes * (hashes >> (33 - places.bit_length())).astype(labels.dtype)
         kept = (

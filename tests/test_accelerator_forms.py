@@ -76,7 +76,7 @@ def test_split_products_keep_float32_digits():
     close(found, a.astype(float) @ b.astype(float).T, 0, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("n", "d", "k"), [(20_011, 33, 5), (1031, 131, 251), (5003, 7, 3)])
+@pytest.mark.parametrize(("n", "d", "k"), [(20_011, 33, 17), (1031, 131, 251), (5003, 7, 3)])
 def test_scores_in_tiles(n, d, k):
     rng = np.random.default_rng(0)
     x, means, roots = (rng.normal(size=shape) for shape in [(n, d), (k, d), (k, d, 2 * d)])
@@ -89,7 +89,7 @@ def test_scores_in_tiles(n, d, k):
 
 @over_kinds([QDA, NAIVE_BAYES])
 def test_gradients(kind):
-    x, y = random_data(n=12_007, d=32)
+    x, y = random_data(n=12_007, d=32, k=16)
 
     def loss(x):
         return (gda.log_joint(gda.fit(x, y, **kind), x) ** 2).mean()

@@ -17,9 +17,12 @@ STACKED_COORDINATES = 2048
 TILE_COORDINATES = 2**15
 PANEL_WIDTH, TILE_PANEL_WIDTH = 32, 64
 MOST_PANELS = 4
-# With fewer rows, splitting the matrices costs more than it saves. With more features, the
-# truncation in a split product could pass 1e-6 of a distance.
-SPLIT_ROWS, SPLIT_WIDTH = 1024, 256
+# With fewer rows, or whitened coordinates a row, splitting costs more than it saves.
+SPLIT_ROWS, SPLIT_COORDINATES = 1024, 512
+# With more features, the truncation in a split product could pass 1e-6 of a distance.
+SPLIT_WIDTH = 256
+# The bfloat16 units run at speed only on rows of whole multiples of 16 bytes.
+SPLIT_ALIGNMENT = 8
 
 Panels = list[tuple[Array, Array]]
 """Bands of the rows of W, without the zeros to their right, `(K, m, c)`, each with its W·μ."""
@@ -34,10 +37,10 @@ def triangular_cost(num_classes: int, width: int) -> int:
     return width + num_classes if _in_turns(num_classes, width) else num_classes * width
 
 
-def _panels(whitening: Array, means: Array, panel_width: int) -> Panels:
+def _panels(whitening: Array, means: Array, panel_width: int, unit: int = 1) -> Panels:
     width = means.shape[1]
     count = min(MOST_PANELS, max(1, width // panel_width))
-    edges = [width * i // count for i in range(count + 1)]
+    edges = [width // unit * i // count * unit for i in range(count + 1)]
     bands = [whitening[:, start:stop, :stop] for start, stop in zip(edges, edges[1:], strict=False)]
     return [(band, short_sum(band * means[:, None, : band.shape[2]], 2)) for band in bands]
 
@@ -84,8 +87,19 @@ def in_tiles(tuning: Tuning, split: bool, whitening: Array, means: Array, x: Arr
         coordinates = len(panels[0][0]) * x.shape[1]
         return map_stacked(_stacked(panels, split), x, tuning.chunk // coordinates).T
 
-    panels = _panels(whitening, means, TILE_PANEL_WIDTH)
+    unit = SPLIT_ALIGNMENT if split else 1
+    spare = 0, -x.shape[1] % unit
+    whitening = jnp.pad(whitening, [(0, 0), spare, spare])
+    means, x = (jnp.pad(array, [(0, 0), spare]) for array in (means, x))
+    panels = _panels(whitening, means, TILE_PANEL_WIDTH, unit)
     return map_stacked(some_classes, panels, TILE_COORDINATES // x.shape[1]).T
+
+
+def _splits(x: Array, num_classes: int) -> bool:
+    num_rows, width = x.shape
+    large = num_rows >= SPLIT_ROWS and num_classes * width >= SPLIT_COORDINATES
+    suits = PANEL_WIDTH <= width <= SPLIT_WIDTH and x.dtype == jnp.float32
+    return large and suits and splitting_pays()
 
 
 def triangular_distances(whitening: Array, means: Array) -> Scorer:
@@ -96,9 +110,7 @@ def triangular_distances(whitening: Array, means: Array) -> Scorer:
     def kernel(tuning: Tuning, x: Array) -> Array:
         if tuning.accelerated:
             plain, split = (functools.partial(in_tiles, tuning, flag) for flag in (False, True))
-            suits = PANEL_WIDTH <= width <= SPLIT_WIDTH and len(x) >= SPLIT_ROWS
-            splits = suits and x.dtype == jnp.float32 and splitting_pays()
-            chosen = with_derivative(split, plain) if splits else plain
+            chosen = with_derivative(split, plain) if _splits(x, num_classes) else plain
             # Fused with what follows, the sums of squares would be taken for each of its uses.
             distances: Array = lax.optimization_barrier(chosen(whitening, means, x))
             return distances

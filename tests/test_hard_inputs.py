@@ -175,6 +175,28 @@ def test_redundant_columns_are_found_in_many_rows_and_columns(kind):
         assert gda.mahalanobis_sq(params, x[::97]).max() < 1e4
 
 
+@over_kinds([QDA, LDA])
+@pytest.mark.parametrize(("n", "levels"), [(4000, 3), (100_000, 2), (100_000, 6)])
+def test_scaled_dummy_columns_lose_exactly_one(kind, n, levels):
+    """A column of two values rounds a running sum the same way at every step."""
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        shares = 0.9 * rng.dirichlet(np.ones(levels)) + 0.1 / levels
+        x = np.diag(rng.uniform(1, 3, levels))[rng.choice(levels, n, p=shares)]
+        params = gda.fit(jnp.asarray(x), rng.random(n) < 0.2, **kind)
+        assert params.kept_features.tolist() == [True] * (levels - 1) + [False]
+
+
+@over_kinds(UNIT_FREE_KINDS)
+@pytest.mark.parametrize(("d", "soft"), [(1, False), (3, False), (2, True)])
+def test_discrete_columns_do_not_drift(kind, d, soft):
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, 2, 300_000)
+    x = ((rng.random((len(y), d)) < 0.3) * rng.uniform(1, 3, d)).astype(np.float32)
+    params = gda.fit(jnp.asarray(x), np.eye(2)[y] if soft else y, **kind)
+    close(params.variances, np.einsum("kii->ki", textbook(x, y, **kind)[2]), 0, rtol=1e-5)
+
+
 @over_kinds(UNIT_FREE_KINDS)
 def test_a_column_equal_to_the_label_is_used(kind, dtype):
     noise = np.random.default_rng(0).normal(size=(len(Y), 5))

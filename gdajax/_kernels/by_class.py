@@ -3,13 +3,15 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import einsum, matmul
+from gdajax._kernels.arithmetic import einsum
 from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import Tuning
+from gdajax._kernels.row_products import LONGEST_PRODUCT, product_over_rows
 
 # Below this many indicator entries, comparing with every class beats a scatter everywhere.
 FEW_INDICATORS = 2**13
 SAMPLE_PLACES = 16
+CACHED_SUMS = 2**11
 # Multiples of 2³² over the golden ratio spread any run of row numbers evenly, and can be undone.
 GOLDEN = 2654435761
 
@@ -62,7 +64,7 @@ def partial_totals(
 
 
 def add_by_class(tuning: Tuning, totals: Array, values: Array, labels: Array) -> Array:
-    """Totals `(K, ...)` with values `(n, ...)` added. One total takes them all."""
+    """Totals `(K, ...)` with the sums `(n, ...)` of some blocks added. One total takes them all."""
     if len(totals) == 1:
         return totals + values.sum(0, keepdims=True)
     if len(totals) > tuning.one_hot_classes:
@@ -77,8 +79,10 @@ def sum_by_class(
     """The sums `(K, d)` by class of one or two arrays `(n, d)`."""
     if num_classes <= tuning.one_hot_classes or len(labels) * num_classes <= FEW_INDICATORS:
         members = indicators(labels, num_classes).astype(values[0].dtype)
-        return tuple(matmul(members, value) for value in values)
-    copies = tuning.bins // num_classes
+        return tuple(product_over_rows(tuning, members.T, value) for value in values)
+    # Each accumulator adds in order, so it takes as few rows as the nearest cache allows.
+    cached = CACHED_SUMS // (num_classes * values[0].shape[1])
+    copies = max(tuning.bins // num_classes, min(len(labels) // LONGEST_PRODUCT, cached))
     if len(values) == 1:
         return (partial_sums(values[0], labels, num_classes, copies).sum(0),)
     # As complex numbers, both arrays go through one scatter.

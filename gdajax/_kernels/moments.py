@@ -23,6 +23,7 @@ from gdajax._kernels.by_class import (
 from gdajax._kernels.control import branch
 from gdajax._kernels.loops import zeros_of
 from gdajax._kernels.platforms import CPU, Tuning, tuned
+from gdajax._kernels.row_products import LONGEST_PRODUCT
 from gdajax._kernels.sums import Products, Sums, pivoted_sums
 
 # Partial sums of this many weights are exact for any modest integer weights.
@@ -200,6 +201,7 @@ def class_moments(
     With `labels=None`, `weights` is `(n, K)` and every row counts toward every class.
     """
     kernel = functools.partial(_class_moments, num_classes, products, shared)
-    if len(x) * num_classes <= FEW_INDICATORS and x.size <= CPU.chunk:
+    short = len(x) <= min(LONGEST_PRODUCT, FEW_INDICATORS // num_classes)
+    if short and x.size <= CPU.chunk:
         return kernel(CPU, x, labels, weights)
     return tuned(kernel, x, labels, weights)

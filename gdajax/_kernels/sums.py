@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import einsum, matmul, take
+from gdajax._kernels.arithmetic import take
 from gdajax._kernels.by_class import add_by_class, indicators, sum_by_class
 from gdajax._kernels.control import with_derivative
 from gdajax._kernels.devices import varying_like
 from gdajax._kernels.grouping import Blocks, group_rows, most_blocks
-from gdajax._kernels.loops import even_chunks, sum_rows
+from gdajax._kernels.loops import sum_rows
 from gdajax._kernels.platforms import CPU, Tuning
+from gdajax._kernels.row_products import LONGEST_PRODUCT, product_over_rows
 
 Products = Literal["none", "squares", "outer"]
 Sums = tuple[Array, Array | None]
@@ -24,8 +25,8 @@ UNGROUPED_WORK = 2**22
 UNGROUPED_MEANS = 32
 # From this many rows and columns on, a symmetric product is worth taking in two parts.
 HALVED_SIZE = 128
-# The most rows in one of an accelerator's products. Longer ones round more, and idle most cores.
-LONGEST_PRODUCT = 2048
+# An accelerator groups the rows for every kind of sum once there are more than this.
+UNGROUPED_ROWS = 4096
 
 
 def _residuals(
@@ -43,26 +44,15 @@ def _residuals(
     return residuals, weights * residuals
 
 
-def _outer_sums(left: Array, right: Array) -> tuple[Array, ...]:
+def _outer_sums(tuning: Tuning, left: Array, right: Array) -> tuple[Array, ...]:
     """The symmetric Σ left_i·right_iᵀ over rows `(..., n, d)`, in the parts that `_joined` takes.
 
     A large one comes without its lower left quarter, which saves that much arithmetic.
     """
-    product, half = functools.partial(einsum, "...ni,...nj->...ij"), left.shape[-1] // 2
+    product, half = functools.partial(product_over_rows, tuning), left.shape[-1] // 2
     if min(left.shape[-2:]) < HALVED_SIZE:
         return (product(left, right),)
     return product(left[..., :half], right), product(left[..., half:], right[..., half:])
-
-
-def _long_outer_sums(tuning: Tuning, left: Array, right: Array) -> Array:
-    """Σ left_i·right_iᵀ over any number of rows."""
-    *batch, num_rows, width = left.shape
-    if not tuning.accelerated or num_rows <= LONGEST_PRODUCT:
-        return _joined(_outer_sums(left, right))
-    count, size = even_chunks(num_rows, max(LONGEST_PRODUCT, 2 * width))
-    padding = [(0, 0)] * len(batch) + [(0, count * size - num_rows), (0, 0)]
-    blocks = [jnp.pad(a, padding).reshape(*batch, count, size, width) for a in (left, right)]
-    return _joined(tuple(part.sum(-3) for part in _outer_sums(*blocks)))
 
 
 def _joined(parts: tuple[Array, ...]) -> Array:
@@ -83,7 +73,8 @@ def _labelled_sums(
         # A column of ones makes the same product give the plain sums too.
         spread = jnp.where(indicators(labels, num_classes).T[..., None], weighted[:, None], 0)
         extended = jnp.pad(residuals, ((0, 0), (0, 1)), constant_values=1)
-        sums = matmul(extended.T, spread.reshape(len(x), -1)).reshape(-1, num_classes, width)
+        sums = product_over_rows(tuning, extended, spread.reshape(len(x), -1))
+        sums = sums.reshape(-1, num_classes, width)
         return sums[-1], sums[:-1].swapaxes(0, 1)
     if products == "squares" and not shared:
         first, second = sum_by_class(tuning, (weighted, weighted * residuals), labels, num_classes)
@@ -93,7 +84,7 @@ def _labelled_sums(
         return first, None
     if products == "squares":
         return first, (weighted * residuals).sum(0, keepdims=True)
-    return first, _long_outer_sums(tuning, weighted, residuals)[None]
+    return first, _joined(_outer_sums(tuning, weighted, residuals))[None]
 
 
 def _soft_sums(
@@ -106,7 +97,9 @@ def _soft_sums(
         return first, None
     outer = products == "outer"
     second = (
-        _long_outer_sums(tuning, weighted, residuals) if outer else (weighted * residuals).sum(1)
+        _joined(_outer_sums(tuning, weighted, residuals))
+        if outer
+        else (weighted * residuals).sum(1)
     )
     return first, second.sum(0, keepdims=True) if shared else second
 
@@ -116,7 +109,7 @@ def _block_sizes(tuning: Tuning, x: Array, num_classes: int, outer: bool) -> tup
     num_rows, width = x.shape
     # Padding wastes half a block for each class, and every block costs a d×d update.
     if tuning.accelerated:
-        size = min(LONGEST_PRODUCT, num_rows // (8 * num_classes))
+        size = min(LONGEST_PRODUCT * (1 if outer else 4), num_rows // (8 * num_classes))
     else:
         size = min(CPU.chunk // (8 * width), num_rows // (3 * num_classes))
     size = 1 << (max(16, size).bit_length() - 1)
@@ -143,7 +136,7 @@ def _grouped_sums(
 
     def second_sums(weighted: Array, residuals: Array) -> tuple[Array, ...]:
         if products == "outer":
-            return _outer_sums(weighted, residuals)
+            return _outer_sums(tuning, weighted, residuals)
         return ((weighted * residuals).sum(1),) if products == "squares" else ()
 
     def steps(blocks: Blocks) -> tuple[Array, Array]:
@@ -190,7 +183,7 @@ def _grouped_sums(
 
 def _grouping_pays(tuning: Tuning, x: Array, num_classes: int, outer: bool, shared: bool) -> bool:
     (num_rows, width), means = x.shape, num_classes * x.shape[1]
-    if tuning.accelerated and num_rows > max(2 * LONGEST_PRODUCT, 64 * num_classes):
+    if tuning.accelerated and num_rows > max(UNGROUPED_ROWS, 64 * num_classes):
         # The sums by class then come with the gather. A wide pooled product would only be padded.
         return not (outer and shared and width >= HALVED_SIZE)
     return outer and not shared and means > UNGROUPED_MEANS and x.size * means > UNGROUPED_WORK
@@ -220,4 +213,8 @@ def pivoted_sums(
     cost = 2 * width * (num_classes if labels is None or separate_outer else 1)
     # A chunk's rows should outweigh the accumulators that it updates.
     least = 4 * max(width if products == "outer" else 1, 1 if labels is None else num_classes)
-    return sum_rows(function, pivots, (x, labels, weights), max(tuning.chunk // cost, least))
+    most = max(tuning.chunk // cost, least)
+    if tuning.accelerated and products == "outer":
+        # Each short product leaves a matrix of its own.
+        most = min(most, LONGEST_PRODUCT * max(1, 2 * tuning.chunk // (cost * width)))
+    return sum_rows(function, pivots, (x, labels, weights), most)

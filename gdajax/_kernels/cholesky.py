@@ -25,7 +25,8 @@ COLUMNS_PER_DEPENDENCE = 10
 def singular_below(dtype: Any) -> float:
     """The share of a column's variance that the other columns must leave unexplained.
 
-    In float32, exactly singular matrices measure up to 4e-6 and the worst real data about 3e-4.
+    In float32, exactly singular matrices measure up to 4e-6, or 2e-5 with discrete columns, and the
+    worst real data about 3e-4.
     """
     return 3e-5 if jnp.finfo(dtype).bits == 32 else 1e-12
 

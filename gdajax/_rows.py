@@ -29,6 +29,7 @@ _ANY_LABELS = f"Labels must be whole numbers 0..K−1; {ESTIMATOR} takes labels 
 
 # More classes than this, with under two rows each on average, are taken for row IDs.
 MOST_SPARSE_CLASSES = 64
+# A device finds the largest of more labels than this long before it could send them to the host.
 LONG_LABELS = 2**20
 
 
@@ -233,12 +234,7 @@ def _infer_num_classes(y: AnyArray, weights: AnyArray | None) -> int:
         )
     if not on_host(y):
         return int(y.max()) + 1
-    if isinstance(y, Array) and weights is None and y.dtype.kind in "iu" and len(y) > LONG_LABELS:
-        # An accelerator finds the largest label long before it could send them all to the host.
-        count = int(y.max()) + 1
-        if 0 < 2 * count <= len(y):
-            return count
-    labels = np.asarray(y)
+    labels = y if isinstance(y, Array) and len(y) > LONG_LABELS else np.asarray(y)
     if weights is not None and on_host(weights):
         labels = np.where(np.asarray(weights) != 0, labels, 0)
     if len(labels) == 0:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import einsum
-from gdajax._kernels.loops import even_chunks
+from gdajax._kernels.loops import even_chunks, power_of_two
 from gdajax._kernels.platforms import Tuning
 from gdajax._kernels.row_products import LONGEST_PRODUCT, product_over_rows
 
@@ -27,13 +27,9 @@ def _binned(labels: Array, num_classes: int, copies: int) -> Array:
     return labels + num_classes * (jnp.arange(len(labels), dtype=labels.dtype) & (copies - 1))
 
 
-def _power_of_two(most: int) -> int:
-    return 1 << (max(most, 1).bit_length() - 1)
-
-
 def partial_sums(values: Array, labels: Array, num_classes: int, copies: int) -> Array:
     """Sums by class over about `copies` interleaved parts of the rows, `(copies, K, ...)`."""
-    copies = _power_of_two(copies)
+    copies = power_of_two(copies)
     bins = jnp.zeros((copies * num_classes, *values.shape[1:]), values.dtype)
     sums = bins.at[_binned(labels, num_classes, copies)].add(
         values, mode="promise_in_bounds", wrap_negative_indices=False
@@ -94,7 +90,7 @@ def max_by_class(tuning: Tuning, values: Array, labels: Array, num_classes: int)
     """The largest of each class's values `(n,)`, or 0 if that is larger."""
     if len(labels) * num_classes <= FEW_INDICATORS:
         return jnp.where(indicators(labels, num_classes), values, 0).max(1)
-    copies = _power_of_two(tuning.bins // num_classes)
+    copies = power_of_two(tuning.bins // num_classes)
     if num_classes <= tuning.compared_classes:
         return _stretches(values, labels, num_classes, copies).max(2).max(0)
     bins = jnp.zeros(copies * num_classes, values.dtype)
@@ -109,7 +105,7 @@ def sample_by_class(tuning: Tuning, labels: Array, live: Array | None, num_class
 
     Each row goes to one of its class's m places, which keeps the row of the largest hash.
     """
-    places = _power_of_two(max(SAMPLE_PLACES, min(tuning.bins // num_classes, len(labels))))
+    places = power_of_two(min(tuning.bins // num_classes, len(labels)), SAMPLE_PLACES)
     hashes = jnp.arange(1, len(labels) + 1, dtype=jnp.uint32) * jnp.uint32(GOLDEN)
     offers = hashes if live is None else jnp.where(live, hashes, 0)
     if num_classes <= tuning.compared_classes:

@@ -32,6 +32,11 @@ def count_rows(rows: Any) -> int:
     return len(jax.tree.leaves(rows)[0])
 
 
+def power_of_two(most: int, least: int = 1) -> int:
+    """The largest power of two up to `most`, or up to `least` if that is larger."""
+    return 1 << (max(most, least).bit_length() - 1)
+
+
 def even_chunks(num_rows: int, most: int) -> tuple[int, int]:
     """The fewest equal chunks of up to about `most` rows that cover them all, and their size."""
     count = -(-num_rows // max(most, 1))

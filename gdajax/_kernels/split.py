@@ -1,4 +1,4 @@
-"""Float32 products on a GPU's bfloat16 units, with no digit lost.
+"""Float32 products on a GPU's bfloat16 units, to float32's accuracy.
 
 A float32 is the sum of three bfloat16s, and six of their nine products matter. Those units
 truncate as they add, so this suits short sums, over the features, and not those over the rows.

@@ -12,7 +12,7 @@ from gdajax._kernels.by_class import add_by_class, indicators, sum_by_class
 from gdajax._kernels.control import with_derivative
 from gdajax._kernels.devices import varying_like
 from gdajax._kernels.grouping import Blocks, group_rows, most_blocks
-from gdajax._kernels.loops import sum_rows
+from gdajax._kernels.loops import power_of_two, sum_rows
 from gdajax._kernels.platforms import CPU, Tuning
 from gdajax._kernels.row_products import LONGEST_PRODUCT, product_over_rows
 
@@ -44,11 +44,15 @@ def _residuals(
     return residuals, weights * residuals
 
 
-def _outer_sums(tuning: Tuning, left: Array, right: Array) -> tuple[Array, ...]:
-    """The symmetric Σ left_i·right_iᵀ over rows `(..., n, d)`, in the parts that `_joined` takes.
+def _second_sums(
+    tuning: Tuning, products: Products, left: Array, right: Array
+) -> tuple[Array, ...]:
+    """Σ left_i·right_i or Σ left_i·right_iᵀ over rows `(..., n, d)`, in parts for `_joined`.
 
-    A large one comes without its lower left quarter, which saves that much arithmetic.
+    A large symmetric product comes without its lower left quarter, which saves that arithmetic.
     """
+    if products != "outer":
+        return ((left * right).sum(-2),) if products == "squares" else ()
     product, half = functools.partial(product_over_rows, tuning), left.shape[-1] // 2
     if min(left.shape[-2:]) < HALVED_SIZE:
         return (product(left, right),)
@@ -82,9 +86,7 @@ def _labelled_sums(
     (first,) = sum_by_class(tuning, (weighted,), labels, num_classes)
     if products == "none":
         return first, None
-    if products == "squares":
-        return first, (weighted * residuals).sum(0, keepdims=True)
-    return first, _joined(_outer_sums(tuning, weighted, residuals))[None]
+    return first, _joined(_second_sums(tuning, products, weighted, residuals))[None]
 
 
 def _soft_sums(
@@ -95,12 +97,7 @@ def _soft_sums(
     first = weighted.sum(1)
     if products == "none":
         return first, None
-    outer = products == "outer"
-    second = (
-        _joined(_outer_sums(tuning, weighted, residuals))
-        if outer
-        else (weighted * residuals).sum(1)
-    )
+    second = _joined(_second_sums(tuning, products, weighted, residuals))
     return first, second.sum(0, keepdims=True) if shared else second
 
 
@@ -112,7 +109,7 @@ def _block_sizes(tuning: Tuning, x: Array, num_classes: int, outer: bool) -> tup
         size = min(LONGEST_PRODUCT * (1 if outer else 4), num_rows // (8 * num_classes))
     else:
         size = min(CPU.chunk // (8 * width), num_rows // (3 * num_classes))
-    size = 1 << (max(16, size).bit_length() - 1)
+    size = power_of_two(size, 16)
     most = max(1, tuning.chunk // (2 * width * max(size, width if outer else 1)))
     if tuning.accelerated:
         count = most_blocks(num_rows, num_classes, size)
@@ -133,11 +130,7 @@ def _grouped_sums(
     num_classes, width = pivots.shape
     size, together = _block_sizes(tuning, x, num_classes, products == "outer")
     blocks = group_rows(tuning, labels, num_classes, size, together)
-
-    def second_sums(weighted: Array, residuals: Array) -> tuple[Array, ...]:
-        if products == "outer":
-            return _outer_sums(tuning, weighted, residuals)
-        return ((weighted * residuals).sum(1),) if products == "squares" else ()
+    second_sums = functools.partial(_second_sums, tuning, products)
 
     def steps(blocks: Blocks) -> tuple[Array, Array]:
         return blocks.rows.reshape(-1, together, size), blocks.classes.reshape(-1, together)

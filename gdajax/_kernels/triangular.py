@@ -80,7 +80,7 @@ def _class_by_class(panels: Panels, x: Array) -> Array:
     return distances.T
 
 
-def in_tiles(tuning: Tuning, split: bool, whitening: Array, means: Array, x: Array) -> Array:
+def _in_tiles(tuning: Tuning, split: bool, whitening: Array, means: Array, x: Array) -> Array:
     """An accelerator's form: large products, of many rows with many classes."""
 
     def some_classes(panels: Panels) -> Array:
@@ -109,7 +109,7 @@ def triangular_distances(whitening: Array, means: Array) -> Scorer:
 
     def kernel(tuning: Tuning, x: Array) -> Array:
         if tuning.accelerated:
-            plain, split = (functools.partial(in_tiles, tuning, flag) for flag in (False, True))
+            plain, split = (functools.partial(_in_tiles, tuning, flag) for flag in (False, True))
             chosen = with_derivative(split, plain) if _splits(x, num_classes) else plain
             # Fused with what follows, the sums of squares would be taken for each of its uses.
             distances: Array = lax.optimization_barrier(chosen(whitening, means, x))

@@ -8,6 +8,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._arrays import first_index
+from gdajax._kernels.loops import power_of_two
 from gdajax._kernels.platforms import transfer_bytes
 from gdajax._rows import Rows
 from gdajax.covariance import Kind
@@ -20,13 +21,9 @@ FEWEST_ROWS, MOST_FREE_ROWS = 16, 512
 COARSE_CELLS = 2**20
 
 
-def _power_of_two(most: int) -> int:
-    return 1 << (max(most, FEWEST_ROWS).bit_length() - 1)
-
-
 def bucket(num_rows: int, width: int) -> int:
     """The standard size that holds this many rows."""
-    least = _power_of_two(min(FREE_CELLS // width, MOST_FREE_ROWS))
+    least = power_of_two(min(FREE_CELLS // width, MOST_FREE_ROWS), FEWEST_ROWS)
     size = max(least, 1 << (num_rows - 1).bit_length())
     step = size // 8 if size * width > COARSE_CELLS else size
     return -(-num_rows // step) * step
@@ -83,7 +80,7 @@ class Batch(NamedTuple):
 
 def map_batches(function: Callable[[NDArray[Any]], Array], x: NDArray[Any]) -> NDArray[Any]:
     """A function of each row, called on standard sizes, as a new host array."""
-    size = _power_of_two(transfer_bytes() // (x.shape[1] * x.itemsize))
+    size = power_of_two(transfer_bytes() // (x.shape[1] * x.itemsize), FEWEST_ROWS)
 
     def start(first: int) -> Array:
         rows = x[first : first + size]

@@ -19,6 +19,7 @@ from gdajax._kernels.loops import batched_in_cache
 from gdajax._pytree import is_traced
 from gdajax._repair import Repair, is_singular, repair
 from gdajax._rows import Chunk
+from gdajax._sample import sample_behind
 from gdajax._subspaces import subspaces_from_matrices, subspaces_from_rows, wide_covariance
 from gdajax.covariance import Kind, LowRank
 from gdajax.diagnosis import warn_of_fallback
@@ -211,7 +212,6 @@ def _estimate(
     offsets, factor, prior, shrinkage, fallback = poison(
         bad, (moments.offsets, result.factor, prior, shrinkage, fallback)
     )
-    params = Params(
-        stats.origin, offsets, factor, prior, counts, shrinkage, fallback, cause, kind, stats.shared
-    )
-    return params, status
+    sample = sample_behind(textbook, moments, regularizer, result.fallback if repairs else None)
+    record = counts, shrinkage, fallback, cause, sample
+    return Params(stats.origin, offsets, factor, prior, *record, kind, stats.shared), status

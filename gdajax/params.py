@@ -23,6 +23,7 @@ from gdajax._kernels.distances import (
 from gdajax._limits import check_memory
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced, jit, pytree, static
+from gdajax._sample import Sample, guessed_sample
 from gdajax.covariance import Factor, Kind, Support
 from gdajax.covariance.dependence import drop_dependent
 from gdajax.model import Model, describe
@@ -54,6 +55,8 @@ class Params(Model):
     """The share of each covariance that was replaced because the estimate was singular."""
     cause: Float[Array, "*batch k"]
     """Why each class was singular, as an index into `gdajax.diagnosis.CAUSES`; 0 if it was not."""
+    sample: Float[Array, "*batch k 4"]
+    """How precise the estimates are, for `outliers.p_values`; 0 if they are taken as known."""
     kind: Kind = static()
     shared: bool = static()
 
@@ -70,7 +73,14 @@ class Params(Model):
         """A model that comes from no fit, out of parts that are known to be valid."""
         zeros = jnp.zeros_like(class_prior)
         counts = zeros + NOT_FITTED
-        return cls(origin, offsets, factor, class_prior, counts, zeros, zeros, zeros, kind, shared)
+        sample = jnp.stack([zeros] * len(Sample._fields), -1)
+        record = counts, zeros, zeros, zeros, sample
+        return cls(origin, offsets, factor, class_prior, *record, kind, shared)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "sample" not in state:  # It was pickled by a gdajax that did not have the field.
+            vars(self)["sample"] = guessed_sample(state)
 
     @property
     def means(self) -> Float[Array, "*batch k d"]:

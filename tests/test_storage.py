@@ -52,6 +52,25 @@ def test_a_kept_file_behaves_as_when_it_was_written_and_survives_a_round_trip(pa
         assert header_of(tmp_path / "copy") == header_of(path), CHANGED
 
 
+def test_a_model_saved_without_its_sample_gets_that_of_a_default_fit():
+    for name in "params-named", "params-dropped", "params-diagonal", "params-batched":
+        old, new = (gda.load(folder / f"{name}.npz") for folder in (FOLDER / "v1", CURRENT))
+        close(old.sample, new.sample, 1e-5)
+    assert not gda.load(FOLDER / "v1" / "posterior.npz").params.sample.any()
+
+
+def test_models_and_estimators_pickled_by_the_first_release_still_work():
+    with open(FOLDER / "v1" / "pickled.pkl", "rb") as file:
+        x, y, expected, params, weighted, estimators = pickle.load(file)
+    close(gda.predict_proba(params, x), expected["params"], 1e-5)
+    close(gda.outliers.p_values(params, x), gda.outliers.p_values(gda.fit(x, y), x), 1e-5)
+    assert not weighted.sample.any()  # Fractional weights hide the number of rows.
+    for name, estimator in estimators.items():
+        close(estimator.predict_proba(x), expected[name], 1e-5)
+        gda.save(io.BytesIO(), estimator.model_)
+    assert_identical(pickle.loads(pickle.dumps(gda.fit(x, y))), gda.fit(x, y))
+
+
 @pytest.mark.parametrize("name", schema.TYPES)
 def test_the_format_has_every_field_of_its_types(name):
     kind, parts, settings = schema.TYPES[name]

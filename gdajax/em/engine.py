@@ -162,7 +162,7 @@ def _best(runs: Run[State], design: Design, independent: bool, rounding: Array) 
 
     every = runs.state.params
     factor = replace(every.factor, support=run.state.params.factor.support)
-    names = "offsets", "class_prior", "counts", "shrinkage", "fallback"
+    names = "offsets", "class_prior", "counts", "shrinkage", "fallback", "sample"
     fields = {name: own(getattr(every, name)) for name in names}
     params = replace(run.state.params, factor=map_matrices(own, factor), **fields)
     state = run.state._replace(params=params, low=own(runs.state.low))

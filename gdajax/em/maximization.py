@@ -13,6 +13,7 @@ from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
 from gdajax._pytree import pytree
 from gdajax._repair import is_singular, shrunk
+from gdajax._sample import sample_behind
 from gdajax.covariance import Covariance, Factor, StoredCovariance
 from gdajax.covariance.full import FullFactor
 from gdajax.em.mixture import Sharing
@@ -180,9 +181,10 @@ def maximize(
         # A covariance is regularized by the rows of its whole class, and a mean by its own.
         covariance, fourth = repeated((stats.covariance, expected.fourth), count)
         offsets = regularized(replace(stats, covariance=covariance), fourth).offsets
-        moments = regularized(_by_class(stats, groups), expected.fourth)
+        grouped = _by_class(stats, groups)
+        moments = regularized(grouped, expected.fourth)
     else:
-        moments = regularized(stats, expected.fourth)
+        grouped, moments = stats, regularized(stats, expected.fourth)
         offsets = moments.offsets
     estimate, fallback = branch(
         safeguard.shrinks,
@@ -192,6 +194,8 @@ def maximize(
     factor, low = safeguard.factor(estimate, expected.stretch)
     if shared == "class":
         factor = map_matrices(lambda array: repeated(array, count), factor)
+    rule = regularizer and regularizer.regularizer
+    sample = sample_behind(Moments.of(grouped, unbiased=False), moments, rule, fallback)
     params = Params(
         stats.origin,
         offsets,
@@ -201,6 +205,7 @@ def maximize(
         repeated(moments.shrinkage, count),
         repeated(fallback, count),
         jnp.zeros_like(stats.counts),
+        repeated(sample, count),
         stats.kind,
         stats.shared,
     )

@@ -1,8 +1,8 @@
 """The saved format: which types a file may hold, and their passage to JSON and named arrays.
 
 A file that was once written must load for ever. So the names below are the format's own, and do not
-follow the code. To change a saved type's fields or their meaning, raise `VERSION`, make `decode`
-convert the older nodes, and add fixtures for the new version beside the old ones.
+follow the code. To change a saved type's fields or their meaning, raise `VERSION`, convert the
+older nodes (`ADDED` does so for a new field), and add fixtures beside the old ones.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gdajax._origin import Origin
+from gdajax._sample import guessed_sample
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
 from gdajax.covariance import LowRank, Support
@@ -25,13 +26,13 @@ from gdajax.params import Params
 from gdajax.stats import Stats
 from gdajax.student import Student
 
-VERSION = 1
+VERSION = 2
 
 # For each name in a file: its type, the fields that hold arrays or other parts, and its settings.
 TYPES: dict[str, tuple[type, str, str]] = {
     "Params": (
         Params,
-        "origin offsets factor class_prior counts shrinkage fallback cause",
+        "origin offsets factor class_prior counts shrinkage fallback cause sample",
         "kind shared",
     ),
     "Stats": (Stats, "origin count_parts mean_weight offsets covariance", "kind shared"),
@@ -54,6 +55,11 @@ TYPES: dict[str, tuple[type, str, str]] = {
 }
 WHOLE = (Params, Stats, Mixture, Student, Posterior)
 """The types that can be a file's content. The others are their parts."""
+
+# The fields that version 1 lacks, by type, each with the way to make it from the other fields.
+ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
+    "Params": {"sample": guessed_sample},
+}
 
 _NAMES = {entry[0]: name for name, entry in TYPES.items()}
 
@@ -109,6 +115,10 @@ def decode(node: Any, fetch: Callable[[str], NDArray[Any]]) -> Any:
     if node["type"] not in TYPES:
         raise FormatError(f"it holds a {node['type']!r}, which may come from a newer gdajax")
     kind, *names = TYPES[node["type"]]
-    if set(node["fields"]) != set(" ".join(names).split()):
+    added = ADDED.get(node["type"], {})
+    if {*node["fields"], *added} != set(" ".join(names).split()):
         raise FormatError(f"its {node['type']} has the fields {sorted(node['fields'])}")
-    return kind(**{name: decode(field, fetch) for name, field in node["fields"].items()})
+    fields = {name: decode(field, fetch) for name, field in node["fields"].items()}
+    return kind(
+        **fields, **{name: make(fields) for name, make in added.items() if name not in fields}
+    )

@@ -10,7 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._arrays import AnyArray, Data, as_array, column_names, float_type, on_host
+from gdajax._arrays import (
+    COPIED_BYTES,
+    AnyArray,
+    Data,
+    as_array,
+    borrow,
+    column_names,
+    float_type,
+    hand_over,
+    is_read_late,
+    on_host,
+)
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import row_layout
 from gdajax._kernels.distances import Polynomial
@@ -40,12 +51,17 @@ class OfDensities:
 
 
 def _in_model_order(model: Model, value: Data, name: str) -> AnyArray:
-    order, array = model.origin.column_order(column_names(value)), as_array(value, name)
+    order, array = model.origin.column_order(column_names(value)), borrow(value, name)
     return array if order is None else array[..., np.array(order)]
 
 
 def query_rows(model: Model, x: Data) -> AnyArray:
     """Rows `(..., d)` as an array, with a dataframe's columns in the order of the fit."""
+    return as_array(borrowed_rows(model, x), "x")
+
+
+def borrowed_rows(model: Model, x: Data) -> AnyArray:
+    """`query_rows`, still in the user's memory."""
     rows = _in_model_order(model, x, "x")
     if rows.shape[-1:] != (model.num_features,):
         raise ValueError(f"x must have shape (..., {model.num_features}), not {rows.shape}.")
@@ -68,7 +84,7 @@ def _mask(model: Model, observed: Data, x: Data, shape: tuple[int, ...]) -> AnyA
     if mask.size == shape[-1]:
         return mask.reshape(-1)
     if not on_host(mask) or mask.size == 0:
-        return jnp.broadcast_to(mask, shape)
+        return jnp.broadcast_to(hand_over(mask), shape)
     flat = np.asarray(mask).reshape(-1, shape[-1])
     common: AnyArray = flat[0]
     return common if (flat == common).all() else np.broadcast_to(np.asarray(mask), shape)
@@ -78,25 +94,33 @@ def evaluate(
     prepare: Prepare, model: Model, x: Data, observed: Data | None = None, extra: Any = None
 ) -> Array:
     """`prepare(model, extra)` applied to rows `(..., d)`, with unobserved cells marginalised."""
-    rows = query_rows(model, x)
+    rows = borrowed_rows(model, x)
+    if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(model)):
+        model = jax.tree.map(hand_over, model)
     mask = None if observed is None else _mask(model, observed, x, rows.shape)
     if mask is not None and mask.ndim == 1:
+        mask = hand_over(mask)
         if on_host(mask) and np.all(np.asarray(mask)):
             mask = None
         else:
             model = _marginal(model, mask)
     dtype = np.promote_types(float_type(rows), model.origin.high.dtype)
+    # Waiting for the result spares a copy of many rows. A traced result cannot be waited for.
+    waits = is_read_late(rows) and rows.nbytes > COPIED_BYTES and not is_traced(model, mask, extra)
 
     def run(rows: Any, mask: AnyArray | None) -> Array:
         centred = isinstance(rows, np.ndarray) and loses_digits(rows, dtype)
-        rows = model.origin.centre(rows) if centred else rows
-        result: Array = _evaluate(model, rows, mask, extra, prepare, centred)
+        rows = model.origin.centre(rows) if centred else rows if waits else hand_over(rows)
+        result: Array = _evaluate(model, rows, hand_over(mask), extra, prepare, centred)
         return result
+
+    def finished(result: Array) -> Array:
+        return result.block_until_ready() if waits and not is_traced(result) else result
 
     width = rows.shape[-1]
     size, total = max(1, transfer_bytes() // (width * dtype.itemsize)), rows.size // width
     if total <= 2 * size or isinstance(rows, Array) or is_traced(model, mask, extra):
-        return run(rows, mask)
+        return finished(run(rows, mask))
 
     # A large host array goes to the device in chunks of one shape; the last overlaps its neighbour.
     flat, parts = rows.reshape(total, width), list[Array]()
@@ -107,7 +131,7 @@ def evaluate(
         if len(parts) > 2 and not is_traced(parts[-1]):
             parts[-3].block_until_ready()
     joined: Array = _join(parts, rows.shape[:-1])
-    return joined
+    return finished(joined)
 
 
 @functools.partial(jax.jit, static_argnums=1)

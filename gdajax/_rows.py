@@ -13,12 +13,17 @@ from gdajax._arrays import (
     AnyArray,
     Data,
     Names,
+    aligned,
     as_array,
+    borrow,
     check_count,
+    check_range,
     column_names,
     describe_column,
     first_index,
     float_type,
+    hand_over,
+    numbering,
     on_host,
 )
 from gdajax._kernels.platforms import transfer_bytes
@@ -103,7 +108,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Rows:
-    """Training data of the right shapes, still where and as the user holds it."""
+    """Training data of the right shapes, with `x` still in the user's memory.
+
+    Give `x` to JAX as a `Chunk`, or through `hand_over`.
+    """
 
     x: AnyArray
     y: AnyArray
@@ -114,7 +122,7 @@ class Rows:
     @classmethod
     def of(cls, x: Data, y: Data, weights: Data | None, num_classes: int | None) -> Self:
         """Check the shapes, and find the class count if it is not given."""
-        names, x, y = column_names(x), as_array(x, "x"), as_array(y, "y", _ANY_LABELS)
+        names, x, y = column_names(x), borrow(x, "x"), _labels_or_shares(y)
         if x.ndim != 2 or x.shape[1] == 0:
             raise ValueError(
                 f"x must have shape (n, d) with d ≥ 1, not {x.shape}. Pass x[:, None] for one "
@@ -145,6 +153,7 @@ class Rows:
             # One deleted row stands for none.
             x, y = (np.zeros((1, *array.shape[1:]), array.dtype) for array in (x, y))
             weights = np.zeros(1, np.float32)
+        y, weights = _within_range(y, weights, num_classes, float_type(x))
         return cls(x, y, weights, num_classes, names)
 
     @property
@@ -185,6 +194,8 @@ class Rows:
         if loses_digits(x, self.dtype):
             origin = Origin.near(x, _live(y, weights), self.names)
             x = origin.centre(x)
+        else:
+            x = hand_over(x)
         if isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.itemsize > 4:
             y = class_numbers(y, self.num_classes)  # JAX's own cast would wrap large labels.
         return Chunk(x, y, weights, origin, repeats, self.num_classes, self.names)
@@ -220,6 +231,59 @@ class Rows:
                     f"{describe_column(at[1], self.names)}. Give the row weight 0 to leave it out; "
                     "fit_incomplete takes NaN cells."
                 )
+
+
+def _labels_or_shares(y: Data) -> AnyArray:
+    if getattr(y, "ndim", None) == 2 and (classes := numbering(column_names(y))):
+        return aligned(y, "y", classes)
+    return as_array(y, "y", _ANY_LABELS)
+
+
+def _within_range(
+    y: AnyArray, weights: AnyArray | None, num_classes: int, dtype: np.dtype[Any]
+) -> tuple[AnyArray, AnyArray | None]:
+    """Host weights and responsibilities, such that no class is lost in the working type.
+
+    The weights of a class that are too faint to square beside the heaviest are all raised by one
+    factor. It keeps its mean and covariance, and its share of anything pooled stays negligible.
+    """
+    given = [array for array in (y if y.ndim == 2 else None, weights) if array is not None]
+    if not any(isinstance(a, np.ndarray) and a.dtype.kind == "f" for a in given):
+        return y, weights
+    if not all(on_host(array) for array in given):
+        return y, weights
+    cells, limits = np.asarray(given[0]), np.finfo(dtype)
+    if len(given) == 2:
+        with np.errstate(all="ignore"):
+            scales = np.asarray(weights, np.float64)[:, None]
+            cells = np.where(scales == 0, 0, cells * scales)
+    largest, faintest = float(cells.max()), 64 * float(limits.tiny) ** 0.5
+    if not 0 < largest < np.inf:
+        return y, weights
+    if largest * len(cells) > float(limits.max):
+        check_range([largest, cells.sum(dtype=np.float64)], "The total weight", dtype)
+    floor = largest * faintest
+    if y.ndim == 2:
+        heaviest = cells.max(0).astype(np.float64)
+    elif not ((cells > 0) & (cells < np.float64(max(floor, float(limits.tiny))))).any():
+        return y, weights
+    elif on_host(y):
+        # The last entry takes the rows of no class.
+        labels, heaviest = class_numbers(np.asarray(y), num_classes), np.zeros(num_classes + 1)
+        np.maximum.at(heaviest, labels, cells)
+    else:
+        check_range(cells, "A weight", dtype)
+        return y, weights
+    faint = (heaviest > 0) & (heaviest < floor)
+    check_range(np.where(faint, floor, heaviest), "A class's weight", dtype)
+    if not faint.any():
+        return y, weights
+    old, new = np.where(faint, heaviest, 1), np.where(faint, floor, 1)
+    if y.ndim == 1:
+        return y, cells / old[labels] * new[labels]
+    # Bad values stay where `check_values` looks for them.
+    bad = weights is not None and np.any(np.asarray(weights) < 0)
+    return (y, weights) if bad else (cells / old * new, None)
 
 
 def _refuse_label(y: Any, row: int, fault: str = "") -> NoReturn:

@@ -12,10 +12,19 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._arrays import AnyArray, Data, as_array, check_count, float_type, on_host
+from gdajax._arrays import (
+    AnyArray,
+    Data,
+    as_array,
+    check_count,
+    check_range,
+    float_type,
+    hand_over,
+    on_host,
+)
 from gdajax._kernels.arithmetic import divide, log, matmul, poison
 from gdajax._pytree import is_traced
-from gdajax.metrics import Scored, check_scores, measure
+from gdajax.metrics import Scored, borrow_scores, check_scores, measure
 from gdajax.model import check_class_prior, normalise_prior
 
 __all__ = [
@@ -50,10 +59,11 @@ def _warn_unless_converged(info: CalibrationInfo, value: Array, message: str) ->
 
 
 def _check_rank(log_p: Data) -> AnyArray:
-    scores = as_array(log_p, "log_p")
+    scores = borrow_scores(log_p)
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"log_p must have shape (..., K), not {scores.shape}.")
-    return scores
+    handed: AnyArray = hand_over(scores)
+    return handed
 
 
 def fit_temperature(
@@ -124,7 +134,10 @@ def apply_temperature(log_p: Data, temperature: Data) -> Float[Array, "... k"]:
     value = as_array(temperature, "temperature")
     if value.ndim or (on_host(value) and not 0 < np.asarray(value) < np.inf):
         raise ValueError(f"temperature must be one positive, finite number, not {temperature!r}.")
-    result: Array = _apply_temperature(_check_rank(log_p), value)
+    scores = _check_rank(log_p)
+    if isinstance(value, np.ndarray):
+        check_range(value, "temperature", float_type(scores))
+    result: Array = _apply_temperature(scores, value)
     return result
 
 

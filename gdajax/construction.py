@@ -7,7 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._arrays import Data, as_array, check_flag, column_names, first_index, float_type
+from gdajax._arrays import (
+    AnyArray,
+    Data,
+    Names,
+    aligned,
+    check_flag,
+    check_range,
+    column_names,
+    first_index,
+    float_type,
+    numbering,
+    row_labels,
+)
 from gdajax._kernels.arithmetic import poison
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced
@@ -33,6 +45,9 @@ def from_moments(
 ) -> Params:
     """The classifier with these means and covariances.
 
+    Dataframes and Series are matched to `means` by their labels. Its rows are the classes in
+    order, unless its index holds the class numbers in another order.
+
     Args:
         means: `(K, d)`.
         covariances: `(K, d, d)` if full, variances `(K, d)` if diagonal and `(K,)` if spherical;
@@ -48,12 +63,17 @@ def from_moments(
     """
     if isinstance(covariance, LowRank):
         raise ValueError("from_moments takes covariance='full', 'diagonal' or 'spherical'.")
-    names, shared = column_names(means), check_flag(shared, "shared")
-    means, covariances = as_array(means, "means"), as_array(covariances, "covariances")
+    shared, axes = check_flag(shared, "shared"), structure_of(covariance).axes
+    names, classes = column_names(means), numbering(row_labels(means))
+    means = aligned(means, "means", classes, None)
     if means.ndim != 2 or 0 in means.shape:
         raise ValueError(f"means must have shape (K, d), not {means.shape}.")
     num_classes, width = means.shape
-    expected = (() if shared else (num_classes,)) + (width,) * structure_of(covariance).axes
+    classes = classes or tuple(range(num_classes))
+    covariances = _in_order(covariances, None if shared else classes, names, axes)
+    if set(row_labels(class_prior) or ()) == set(classes):
+        class_prior = aligned(class_prior, "class_prior", classes)
+    expected = (() if shared else (num_classes,)) + (width,) * axes
     if covariances.shape != expected:
         raise ValueError(
             f"With covariance={covariance!r}, shared={shared} and means of shape {means.shape}, "
@@ -62,6 +82,9 @@ def from_moments(
     if means.dtype.kind != "f" and float_type(covariances) == np.float64:
         means = means.astype(np.float64)
     origin, prior = Origin.near(means, names=names), check_class_prior(class_prior, num_classes)
+    if isinstance(covariances, np.ndarray):
+        variances = covariances.diagonal(0, -2, -1) if axes == 2 else covariances
+        check_range(variances, "A variance", origin.high.dtype)
     params: Params
     params, faults = _from_moments(
         origin, origin.centre(means), covariances, prior, covariance, shared
@@ -69,6 +92,12 @@ def from_moments(
     if not is_traced(faults) and (at := first_index(np.asarray(faults))):
         raise ValueError(_FAULTS[at[0]].format(at[1]))
     return params
+
+
+def _in_order(covariances: Data, classes: Names, names: Names, axes: int) -> AnyArray:
+    # If the means name no columns, a matrix's rows still follow its own columns.
+    columns = (names or column_names(covariances),) * axes
+    return aligned(covariances, "covariances", classes, *columns)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))

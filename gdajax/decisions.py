@@ -4,7 +4,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._arrays import Data, as_array, first_index, on_host
+from gdajax._arrays import (
+    AnyArray,
+    Data,
+    aligned,
+    check_range,
+    first_index,
+    numbering,
+    on_host,
+    row_labels,
+)
 from gdajax._evaluation import OfDensities, Prepare, evaluate
 from gdajax._kernels.arithmetic import matmul
 from gdajax._kernels.distances import Scorer
@@ -28,14 +37,7 @@ def _under_loss(
     prepare: Prepare, model: Model, x: Data, loss: Data, observed: Data | None, prior: Data | None
 ) -> Array:
     check_model(model)
-    loss = as_array(loss, "loss")
-    if loss.ndim != 2 or loss.shape[1] != model.num_classes or not len(loss):
-        raise ValueError(
-            "loss must have a row for each action and a column for each of the "
-            f"{model.num_classes} classes, not shape {loss.shape}."
-        )
-    if on_host(loss) and (at := first_index(~np.isfinite(np.asarray(loss)))):
-        raise ValueError(f"loss must be finite; action {at[0]} has {loss[at]} for class {at[1]}.")
+    loss = loss_matrix(model, loss)
     return evaluate(
         OfDensities(prepare),
         model,
@@ -43,6 +45,21 @@ def _under_loss(
         observed,
         (loss, check_class_prior(prior, model.num_classes)),
     )
+
+
+def loss_matrix(model: Model, given: Data) -> AnyArray:
+    """A checked loss. A dataframe's columns are class numbers, and its index may number actions."""
+    loss = aligned(given, "loss", numbering(row_labels(given)), range(model.num_classes))
+    if loss.ndim != 2 or loss.shape[1] != model.num_classes or not len(loss):
+        raise ValueError(
+            "loss must have a row for each action and a column for each of the "
+            f"{model.num_classes} classes, not shape {loss.shape}."
+        )
+    if on_host(loss) and (at := first_index(~np.isfinite(np.asarray(loss)))):
+        raise ValueError(f"loss must be finite; action {at[0]} has {loss[at]} for class {at[1]}.")
+    if isinstance(loss, np.ndarray):
+        check_range(np.abs(loss).max(), "loss", model.class_prior.dtype)
+    return loss
 
 
 def conditional_risk(

@@ -15,7 +15,21 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._arrays import AnyArray, Data, as_array, check_count, first_index, float_type, on_host
+from gdajax._arrays import (
+    AnyArray,
+    Data,
+    aligned,
+    as_array,
+    borrow,
+    check_count,
+    column_names,
+    first_index,
+    float_type,
+    hand_over,
+    numbering,
+    on_host,
+    rescaled,
+)
 from gdajax._kernels.arithmetic import divide, poison
 from gdajax._pytree import is_traced
 from gdajax._rows import Rows, class_numbers
@@ -64,9 +78,15 @@ class Scored(NamedTuple):
         return jnp.take_along_axis(values, self.labels[:, None], -1)[:, 0]
 
 
+def borrow_scores(log_p: Data) -> AnyArray:
+    """Scores `(..., K)`, with a dataframe's columns in order if they are class numbers."""
+    classes = numbering(column_names(log_p))
+    return borrow(log_p, "log_p") if classes is None else aligned(log_p, "log_p", classes)
+
+
 def check_scores(log_p: Data) -> AnyArray:
-    """Log-posteriors `(n, K)` as an array."""
-    scores = as_array(log_p, "log_p")
+    """Log-posteriors `(n, K)` as a borrowed array."""
+    scores = borrow_scores(log_p)
     if scores.ndim != 2 or 0 in scores.shape:
         raise ValueError(
             f"log_p must have shape (n, K) with n, K ≥ 1, not {scores.shape}. Use jax.vmap for "
@@ -107,11 +127,12 @@ def measure(
     scores, labels = check_scores(log_p), as_array(y, "y")
     if labels.shape != scores.shape[:1]:
         raise ValueError(f"y must be labels of shape {scores.shape[:1]}, not {labels.shape}.")
+    weights = None if weights is None else rescaled(borrow(weights, "weights"))
     rows = Rows.of(np.zeros((len(scores), 1), bool), labels, weights, scores.shape[1])
     if isinstance(labels, np.ndarray):
         labels = class_numbers(labels, rows.num_classes)  # JAX's own cast would wrap large labels.
     result: T
-    result, bad = _measure(scores, labels, rows.weights, extra, metric, options)
+    result, bad = _measure(hand_over(scores), labels, rows.weights, extra, metric, options)
     if not is_traced(bad) and bad:
         rows.check_values()
         _check_log_probabilities(scores, rows.weights, allow_nan)

@@ -8,7 +8,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from gdajax._arrays import AnyArray, Data, as_array, by_class, first_index, on_host
+from gdajax._arrays import (
+    AnyArray,
+    Data,
+    as_array,
+    by_class,
+    check_range,
+    first_index,
+    float_type,
+    on_host,
+    rescaled,
+)
 from gdajax._kernels.distances import Polynomial, Scorer
 from gdajax._origin import Origin
 
@@ -94,6 +104,9 @@ def check_class_prior(class_prior: Data | None, num_classes: int) -> AnyArray | 
             )
         if not values.any():
             raise ValueError("class_prior is zero for every class.")
+        prior = rescaled(prior)
+        if prior.dtype.itemsize > float_type(prior).itemsize:
+            check_range(prior, "class_prior", float_type(prior))
     return prior
 
 

@@ -18,6 +18,7 @@ from gdajax._arrays import (
     AnyArray,
     Data,
     as_array,
+    borrow,
     check_count,
     check_flag,
     column_names,
@@ -85,6 +86,8 @@ def forget(stats: Stats, retention: Data) -> Stats:
     share = as_array(retention, "retention")
     if share.ndim or (on_host(share) and not 0 <= np.asarray(share) <= 1):
         raise ValueError(f"retention must be one number between 0 and 1, not {retention!r}.")
+    if isinstance(share, np.ndarray) and share > 0:
+        share = np.maximum(share, np.finfo(stats.offsets.dtype).tiny)  # Only 0 forgets everything.
     forgotten: Stats = _forget(stats, share)
     return forgotten
 
@@ -126,7 +129,7 @@ def update(
     """
     _check_stats(stats)
     (num_classes, width), order = stats.offsets.shape, stats.origin.column_order(column_names(x))
-    rows = as_array(x, "x")
+    rows = borrow(x, "x")
     if rows.shape[1:] != (width,):
         raise ValueError(f"x must have shape (n, {width}), not {rows.shape}.")
     batch = summarize(
@@ -155,7 +158,7 @@ def grow(stats: Stats, num_classes: int, *, positions: Data | None = None) -> St
     _check_stats(stats)
     old = len(stats.offsets)
     count = check_count(num_classes, "num_classes", least=old)
-    places: AnyArray = np.arange(old) if positions is None else np.asarray(positions)
+    places: AnyArray = np.arange(old) if positions is None else np.array(positions)
     if not (
         places.shape == (old,)
         and places.dtype.kind in "iu"

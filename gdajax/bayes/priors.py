@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._arrays import Data, as_array, column_names, on_host
+from gdajax._arrays import Data, aligned, check_range, column_names, on_host
 from gdajax._kernels.arithmetic import all_finite, divide
 from gdajax._pytree import pytree
 from gdajax._repair import is_singular, without_redundant
@@ -87,19 +87,16 @@ def _shapes(stats: Stats) -> dict[str, list[tuple[int, ...]]]:
     }
 
 
-def _in_column_order(value: Data, name: str, stats: Stats) -> Any:
-    """A field as an array. Pandas objects that name the columns are put in the order of the fit."""
-    array = as_array(value, f"The prior's {name}")
-    if name not in ("mean", "scale") or stats.origin.names is None:
-        return array
-    labels = getattr(value, "index", None)
-    labels = tuple(labels) if hasattr(labels, "tolist") else ()  # type: ignore[arg-type]
-    order = stats.origin.column_order(column_names(value)) if array.ndim == 2 else None
-    array = array if order is None else array[:, np.array(order)]
-    if set(labels) == set(stats.origin.names) and (array.ndim == 1 or name == "scale"):
-        order = stats.origin.column_order(labels)
-        array = array if order is None else array[np.array(order)]
-    return array
+def _in_order(value: Data, name: str, stats: Stats) -> Any:
+    """A field as an array, with labelled classes and columns in the order of the fit."""
+    classes, names = range(len(stats.offsets)), stats.origin.names
+    axes: tuple[Any, ...] = (classes,)
+    if name == "scale" and stats.covariance.correlated:
+        # Without names from the fit, a matrix's rows still follow its own columns.
+        axes = classes, names or column_names(value), names
+    elif name == "mean" or (name == "scale" and stats.covariance.axes):
+        axes = classes, names
+    return aligned(value, f"The prior's {name}", *axes)
 
 
 def check_prior(prior: Prior | Jeffreys | None, stats: Stats) -> Prior | Jeffreys:
@@ -112,7 +109,7 @@ def check_prior(prior: Prior | Jeffreys | None, stats: Stats) -> Prior | Jeffrey
     for name in (field.name for field in fields(Prior)):
         if getattr(prior, name) is None and name != "concentration":
             continue
-        array = _in_column_order(getattr(prior, name), name, stats)
+        array = _in_order(getattr(prior, name), name, stats)
         if array.shape not in shapes[name]:
             raise ValueError(
                 f"For {stats}, the prior's {name} must have one of the shapes {shapes[name]}, not "
@@ -124,6 +121,9 @@ def check_prior(prior: Prior | Jeffreys | None, stats: Stats) -> Prior | Jeffrey
             if not (np.isfinite(values) & (signed | (values > 0))).all():
                 wanted = "finite" if signed else "finite and positive"
                 raise ValueError(f"The prior's {name} must be {wanted}, not {values}.")
+            sizes = np.abs(values).max() if signed else values
+            if name != "mean":
+                check_range(sizes, f"The prior's {name}", stats.offsets.dtype)
         if name == "mean":
             xp: Any = np if isinstance(array, np.ndarray) else jnp
             array = stats.origin.centre(xp.broadcast_to(array, stats.offsets.shape))

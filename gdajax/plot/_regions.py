@@ -12,9 +12,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.patches import PathPatch, Polygon
 
-from gdajax._arrays import Data, as_array, check_count
+from gdajax._arrays import Data, check_count
 from gdajax.bayes.averaging import ensemble_of
-from gdajax.decisions import conditional_risk
+from gdajax.decisions import conditional_risk, loss_matrix
 from gdajax.model import Model
 from gdajax.plot._contours import borders, regions
 from gdajax.plot._outlines import Floats, Outline, outlines
@@ -43,7 +43,7 @@ def _merits(
     """A score for each action, on a log scale, where it is close to linear across a border."""
     if loss is None:
         return grid.evaluate(partial(log_posterior, class_prior=class_prior), model, plane.columns)
-    costs = np.asarray(as_array(loss, "loss"), float)
+    costs = np.asarray(loss_matrix(model, loss), float)
     costs = costs - costs.min(initial=0, where=np.isfinite(costs))
     risk = partial(conditional_risk, loss=costs, class_prior=class_prior)
     with np.errstate(divide="ignore"):

@@ -16,7 +16,7 @@ from jax import Array
 from jaxtyping import Float
 
 from gdajax._arrays import Data, as_array, on_host
-from gdajax._evaluation import Prepare, evaluate, query_rows
+from gdajax._evaluation import Prepare, borrowed_rows, evaluate
 from gdajax._kernels.arithmetic import divide, poison
 from gdajax._kernels.distances import Scorer
 from gdajax._nodes import map_nodes
@@ -32,7 +32,7 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 def labelled_rows(model: Model, x: Data, y: Data, weights: Data | None) -> Rows:
     """Checked rows with labels, their columns in the model's order."""
     check_model(model)
-    rows = Rows.of(query_rows(model, x), y, weights, model.num_classes)
+    rows = Rows.of(borrowed_rows(model, x), y, weights, model.num_classes)
     if rows.y.ndim != 1:
         raise ValueError(f"y must be labels of shape ({len(rows.y)},), not {rows.y.shape}.")
     return replace(rows, names=model.origin.names)

@@ -20,12 +20,8 @@ def with_pooled_covariance(params: Params, shares: Float[Array, " k"]) -> Params
 
 
 def _pooled(covariance: Covariance, shares: Array) -> Covariance:
-    if not isinstance(covariance, LowRankCovariance) or len(covariance.basis) == 1:
-        return covariance.pooled(shares)
-    # `pooled` would keep only the level of classes with axes of their own. The sum has them all.
-    basis = covariance.basis.reshape(1, -1, len(covariance.unit))
-    loadings = (shares[:, None] * covariance.loadings).reshape(1, -1)
-    noise = (shares * covariance.noise).sum(keepdims=True)
-    if basis.shape[1] < basis.shape[2]:
-        return replace(covariance, basis=basis, loadings=loadings, noise=noise)
-    return FullCovariance.from_rows(basis, loadings).add_diagonal(noise, covariance.unit)
+    pooled = covariance.pooled(shares)
+    # The axes of many classes can outnumber the columns.
+    if isinstance(pooled, LowRankCovariance) and pooled.basis.shape[1] >= len(pooled.unit):
+        return FullCovariance(pooled.dense())
+    return pooled

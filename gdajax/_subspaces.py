@@ -93,7 +93,9 @@ def wide_covariance(chunk: Chunk, origin: Origin, moments: Moments) -> LowRankCo
     residuals = _chunk_residuals(chunk, origin, moments)
     none = jnp.zeros_like(moments.shrinkage)
     loadings = _loadings(residuals, moments)
-    return LowRankCovariance(residuals.values[None], loadings, none, moments.scale, own_axes=False)
+    return LowRankCovariance.of(
+        residuals.values[None], loadings, none, moments.scale, own_axes=False
+    )
 
 
 def _truncated(
@@ -107,7 +109,7 @@ def _truncated(
     noise = divide(jnp.where(rest > 64 * jnp.finfo(rest.dtype).eps * trace, rest, 0), others)
     basis = axes * sqrt(moments.scale)[None, None]
     loadings = jnp.maximum(values - noise[:, None], 0)
-    return LowRankCovariance(basis, loadings, noise, moments.scale, own_axes=True)
+    return LowRankCovariance.of(basis, loadings, noise, moments.scale, own_axes=True)
 
 
 def subspaces_from_matrices(moments: Moments, rank: int) -> LowRankCovariance:

@@ -1,14 +1,18 @@
 """Values for `regularizer=`. They are pytrees, so their numbers can be traced and mapped over."""
 
+from collections.abc import Callable
+from dataclasses import field, replace
 from typing import ClassVar, Protocol
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gdajax._closures import Closure
 from gdajax._kernels.arithmetic import divide, sqrt
-from gdajax._pytree import pytree, static
+from gdajax._pytree import is_traced, pytree, static
+from gdajax.covariance.low_rank import LowRankCovariance
 from gdajax.moments import Moments, identity_intensity
 
 
@@ -31,9 +35,43 @@ def as_pytree(regularizer: Regularizer | None) -> Regularizer | None:
         raise TypeError(
             f"regularizer must be None or an instance, such as Ridge(0.1), not {regularizer!r}."
         )
-    if jax.tree_util.all_leaves([regularizer]):
-        return jax.tree_util.Partial(regularizer)
-    return regularizer
+    if type(regularizer) is Friedman:
+        pooling = regularizer.pooling
+        idle = not is_traced(pooling) and not np.any(np.asarray(pooling))
+        return replace(regularizer, _pools=False) if idle else regularizer
+    if type(regularizer).__module__.startswith("gdajax."):
+        return regularizer
+    return _Custom(
+        Closure.of(regularizer),
+        getattr(regularizer, "needs_rows", False),
+        getattr(regularizer, "requirement", "it must return finite Moments."),
+    )
+
+
+@pytree
+class _Custom:
+    """A user's regularizer, with whatever it reads from outside itself."""
+
+    closure: Closure
+    needs_rows: bool = static()
+    requirement: str = static()
+
+    def __call__(self, moments: Moments) -> Moments:
+        return _pooling_exactly(self.closure, moments)
+
+    def __repr__(self) -> str:
+        return repr(self.closure)
+
+
+def _pooling_exactly(step: Callable[[Moments], Moments], moments: Moments) -> Moments:
+    """`step(moments)`, in which classes with axes of their own may take on each other's."""
+
+    def keeping_shape(moments: Moments, keeps: bool) -> Moments:
+        if not isinstance(moments.covariance, LowRankCovariance):
+            return moments
+        return moments.replace(covariance=replace(moments.covariance, keeps_shape=keeps))
+
+    return keeping_shape(step(keeping_shape(moments, False)), True)
 
 
 def _setting(value: ArrayLike, moments: Moments, most: float = jnp.inf) -> Array:
@@ -62,6 +100,8 @@ class Friedman:
     pooling: ArrayLike
     shrinkage: ArrayLike
     standardize: bool = static(default=True)
+    # Cleared where `pooling` is known to be 0, since pooling makes a `LowRank` model larger.
+    _pools: bool = field(default=True, repr=False, kw_only=True, metadata={"static": True})
 
     requirement: ClassVar[str] = "pooling and shrinkage must lie between 0 and 1."
 
@@ -72,7 +112,9 @@ class Friedman:
         borrowed = pooling * moments.divisors.sum()
         shares = divide(borrowed, (1 - pooling) * moments.by_group(moments.divisors) + borrowed)
         unit = moments.scale if self.standardize else jnp.ones_like(moments.scale)
-        return moments.pool(shares).shrink(jnp.where(jnp.isnan(pooling), pooling, shrinkage), unit)
+        if self._pools:
+            moments = _pooling_exactly(lambda own: own.pool(shares), moments)
+        return moments.shrink(jnp.where(jnp.isnan(pooling), pooling, shrinkage), unit)
 
 
 @pytree

@@ -139,3 +139,72 @@ def test_default_fit_on_whole_raw_data_sets(load, shrunk):
         np.isfinite(gda.log_posterior(params, x)).all()
         and (gda.predict(params, x) == y).mean() > 0.97
     )
+
+
+def ridge_by(amount):
+    def ridge(moments):
+        amounts = amount * jax.numpy.ones_like(moments.shrinkage)
+        return moments.replace(covariance=moments.covariance.add_diagonal(amounts, moments.scale))
+
+    return ridge
+
+
+ROUTES = {
+    "fit": lambda rule: gda.fit(X, Y, covariance="diagonal", regularizer=rule).variances,
+    "EM": lambda rule: (
+        gda.fit_mixture(
+            None, X, Y, num_components=1, covariance="diagonal", regularizer=rule, max_steps=3
+        )[0].variances
+    ),
+    "leave-one-out": lambda rule: gda.select.loo_log_posterior(
+        X, Y, covariance="diagonal", regularizer=rule
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_regularizer_can_close_over_a_traced_value(route, x64):
+    def score(amount, make=ridge_by):
+        return ROUTES[route](make(amount)).sum()
+
+    # The jit is inside, so that the derivative is taken after the closure's tracer has expired.
+    values, slopes = jax.vmap(jax.value_and_grad(jax.jit(score)))(np.array([0.1, 0.5]))
+    expected = [score(0.5 + step, gda.Ridge) for step in (-1e-5, 0.0, 1e-5)]
+    close(values[1], expected[1], 1e-9)
+    close(slopes[1], (expected[2] - expected[0]) / 2e-5, 0, 1e-6)
+
+
+SETTINGS = {"amount": 0.0}
+
+
+def test_a_changed_value_outside_a_regularizer_is_seen_and_an_unchanged_one_is_not_retraced():
+    class Holder:
+        amount = 0.0
+
+    number, array, holder = 0.0, np.zeros(1), Holder()
+
+    def rule(moments):
+        return ridge_by(number + array[0] + holder.amount + SETTINGS["amount"])(moments)
+
+    def check(amount):
+        plain, pooled = (np.diagonal(textbook(X, Y, shared=s)[2], 0, 1, 2) for s in (False, True))
+        params = gda.fit(X, Y, covariance="diagonal", regularizer=rule)
+        close(params.variances, plain + amount * pooled, 0, 1e-5)
+
+    def key():
+        return jax.tree.structure(gda.regularizers.as_pytree(rule))
+
+    first = key()
+    check(0)
+    assert key() == first
+    number = 1.0
+    check(1)
+    for change in (
+        lambda: array.fill(1),
+        lambda: setattr(holder, "amount", 1.0),
+        lambda: SETTINGS.update(amount=1.0),
+    ):
+        before = key()
+        change()
+        assert key() != before
+    check(4)

@@ -1,6 +1,6 @@
 """Covariance matrices that are diagonal plus low rank. Nothing here forms a d×d matrix unasked.
 
-    Σ_g = noise_g·diag(unit) + Σ_i loadings_gi·b_i·b_iᵀ
+    Σ_g = noise_g·diag(unit) + diag(extra_g) + Σ_i loadings_gi·b_i·b_iᵀ
 
 For wide data, the b_i are the training residuals, common to all classes, and the structure holds
 the full covariances exactly. For `LowRank(rank)`, each class has its own leading axes.
@@ -8,7 +8,7 @@ the full covariances exactly. For `LowRank(rank)`, each class has its own leadin
 
 import numbers
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
 from gdajax._kernels.cholesky import inverse_cholesky, least_variance
+from gdajax._kernels.control import branch
 from gdajax._kernels.devices import typed_alike
 from gdajax._kernels.distances import Scorer, diagonal_distances
 from gdajax._kernels.products import multiply_by_group
@@ -24,6 +25,9 @@ from gdajax._pytree import pytree, static
 from gdajax.covariance.base import Covariance, Factor, worst_inflation
 from gdajax.covariance.full import FullCovariance, FullFactor
 from gdajax.covariance.support import Support
+
+# A class that borrows the axes of all K classes takes (K·rank)² numbers. This bounds their sum.
+MOST_POOLED_ENTRIES = 2**26
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,29 @@ class LowRankCovariance(Covariance):
     loadings: Float[Array, "g r"]
     noise: Float[Array, " g"]
     unit: Float[Array, " d"]
+    extra: Float[Array, "g d"]
+    """The part of the diagonal that is no multiple of `unit`. While it is 0, as it mostly is,
+    classes with a common basis share their products with it."""
     own_axes: bool = static()
-    """Whether each class has its own basis. The classes then pool to a diagonal."""
+    """Whether the basis holds the classes' leading axes, and not the residuals."""
+    keeps_shape: bool = static(default=False)
+    """Whether classes with a basis each pool to their variances alone, so that borrowing from the
+    pool changes no shape. Empty classes and the fallback, which are found at run time, need it."""
 
     correlated = True
+
+    @classmethod
+    def of(cls, basis: Array, loadings: Array, noise: Array, unit: Array, own_axes: bool) -> Self:
+        """A fit's textbook estimate, whose diagonals are multiples of `unit`."""
+        extra = jnp.zeros_like(jnp.outer(noise, unit))
+        return cls(basis, loadings, noise, unit, extra, own_axes, keeps_shape=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"extra": no_extra(state)} | state)  # Older pickles lack that field.
+
+    def diagonal(self) -> Float[Array, "g d"]:
+        """The variances that the basis does not account for."""
+        return self.noise[:, None] * self.unit[None] + self.extra
 
     def _low_rank_variances(self) -> Array:
         return matmul(self.loadings[:, None], self.basis**2)[:, 0]
@@ -60,48 +83,75 @@ class LowRankCovariance(Covariance):
         return matmul(standardised, standardised.mT)
 
     def variances(self) -> Array:
-        return self._low_rank_variances() + self.noise[:, None] * self.unit[None]
+        return self._low_rank_variances() + self.diagonal()
 
     def dense(self) -> Array:
         spanned = matmul((self.loadings[..., None] * self.basis).mT, self.basis)
-        return FullCovariance(spanned).add_diagonal(self.noise, self.unit).entries
+        return spanned + jax.vmap(jnp.diag)(self.diagonal())
 
     def apply(self, vectors: Array) -> Array:
         spanned = matmul(matmul(vectors[None], self.basis.mT) * self.loadings[:, None], self.basis)
-        return spanned + self.noise[:, None, None] * (vectors * self.unit[None])[None]
+        return spanned + self.diagonal()[:, None] * vectors[None]
 
     def scaled(self, factors: Array) -> Self:
-        return replace(self, loadings=self.loadings * factors[:, None], noise=self.noise * factors)
+        loadings, extra = self.loadings * factors[:, None], self.extra * factors[:, None]
+        return replace(self, loadings=loadings, noise=self.noise * factors, extra=extra)
 
     def plus(self, other: Self) -> Self:
+        if self.basis.shape[1] != other.basis.shape[1]:
+            return self._on_common_basis().plus(other._on_common_basis())
         wider = self if len(self.basis) >= len(other.basis) else other
-        return replace(
-            wider, loadings=self.loadings + other.loadings, noise=self.noise + other.noise
-        )
+        loadings, extra = self.loadings + other.loadings, self.extra + other.extra
+        summed = replace(self, basis=wider.basis, loadings=loadings, extra=extra)
+        return summed.add_diagonal(other.noise, other.unit)
+
+    def _on_common_basis(self) -> Self:
+        """The same matrices, each with the axes of all classes."""
+        count, rank, width = self.basis.shape
+        if count == 1:
+            return self
+        if count * (count * rank) ** 2 > MOST_POOLED_ENTRIES:
+            raise ValueError(
+                f"LowRank({rank}) cannot be pooled over {count:,} classes: each would need all "
+                f"{count * rank:,} axes. Use a regularizer that does not pool, such as Ridge, OAS "
+                "or Friedman with a constant pooling of 0; or shared=True."
+            )
+        own = jnp.eye(count, dtype=self.loadings.dtype)[..., None] * self.loadings[None]
+        basis = self.basis.reshape(1, -1, width)
+        return replace(self, basis=basis, loadings=own.reshape(count, -1))
 
     def pooled(self, shares: Array) -> Self:
+        noise, extra = matmul(shares[None], self.noise), matmul(shares[None], self.extra)
         if len(self.basis) == 1:
-            loadings, noise = matmul(shares[None], self.loadings), matmul(shares[None], self.noise)
-            return replace(self, loadings=loadings, noise=noise)
-        level = _mean_ratio(matmul(shares, self.variances()), self.unit)
-        flat = jnp.zeros_like(self.loadings[:1])
-        return replace(self, basis=self.basis[:1], loadings=flat, noise=level[None])
+            basis, loadings = self.basis, matmul(shares[None], self.loadings)
+        elif self.keeps_shape:
+            basis, loadings = self.basis[:1], jnp.zeros_like(self.loadings[:1])
+            extra += matmul(shares[None], self._low_rank_variances())
+        else:
+            basis = self.basis.reshape(1, -1, len(self.unit))
+            loadings = (shares[:, None] * self.loadings).reshape(1, -1)
+        return replace(self, basis=basis, loadings=loadings, noise=noise, extra=extra)
 
     def add_diagonal(self, amounts: Array, variances: Array) -> Self:
-        # There is one diagonal for all classes. A new one takes over, and the old one, which is
-        # zero or the same in every use that the library makes, is carried at its mean level.
-        unit = jnp.where((amounts == 0).all() & (self.noise != 0).any(), self.unit, variances)
-        return replace(self, noise=self.noise * _mean_ratio(self.unit, unit) + amounts, unit=unit)
+        # The first diagonal to be added becomes the unit. One of another form goes to `extra`.
+        unit = jnp.where((self.noise == 0).all() & (amounts != 0).any(), variances, self.unit)
+        noise, extra = jnp.zeros_like(self.noise), self.extra
+        for factors, values in (self.noise, self.unit), (amounts, variances):
+            alike = (values == unit).all()
+            noise += jnp.where(alike, factors, 0)
+            extra += jnp.outer(factors, values - jnp.where(alike, unit, 0))
+        return replace(self, noise=noise, unit=unit, extra=extra)
 
     def square_trace(self, inverse_sds: Array) -> Array:
         precisions = inverse_sds[None] ** 2
-        diagonal = self.noise[:, None] * (self.unit[None] * precisions)
+        diagonal = self.diagonal() * precisions
         crossed = diagonal * (diagonal + 2 * (self._low_rank_variances() * precisions))
         squares = matmul(self.loadings[:, None], self._gram(inverse_sds) ** 2)[:, 0]
         return (squares * self.loadings).sum(-1) + crossed.sum(-1)
 
     def rescaled(self, scales: Array) -> Self:
-        return replace(self, basis=self.basis * scales[None, None], unit=self.unit * scales**2)
+        unit, extra = self.unit * scales**2, self.extra * scales[None] ** 2
+        return replace(self, basis=self.basis * scales[None, None], unit=unit, extra=extra)
 
     def most_independent(self) -> int | None:
         return None if self.own_axes else self.basis.shape[1]
@@ -115,19 +165,36 @@ class LowRankCovariance(Covariance):
         return outside <= 0.1 * divide(deviations**2, variances[None]).sum()
 
     def strengths(self) -> Array:
-        """√(loadings/noise). The floor gives a zero loading its true, finite derivative."""
-        return jnp.sqrt(divide(self.loadings, self.noise[:, None]) + 1e-18)
+        """√loadings. The floor gives a zero loading its true, finite derivative."""
+        return jnp.sqrt(self.loadings + 1e-24)
+
+    def along_basis(self, vectors: Float[Array, "#g n d"], kept: Array) -> Float[Array, "g n r"]:
+        """v·D⁻¹·bᵀ over the `kept` columns, for each class's diagonal D."""
+        precisions = inverse_sqrt(jnp.where(kept[None], self.diagonal(), 0)) ** 2
+        if len(self.basis) > len(vectors):
+            return matmul(vectors, (self.basis * precisions[:, None]).mT)
+        if len(vectors) == len(precisions):
+            return matmul(vectors * precisions[:, None], self.basis.mT)
+
+        def product(precisions: Array) -> Array:
+            return matmul(vectors[0] * precisions[None], self.basis[0].T)
+
+        def once_for_all() -> Array:
+            common = product(inverse_sqrt(jnp.where(kept, self.unit, 0)) ** 2)
+            return divide(common[None], self.noise[:, None, None])
+
+        uneven = _matters(self.extra) > 0
+        return branch(uneven, lambda: lax.map(jax.checkpoint(product), precisions), once_for_all)
 
     def factor(self, support: Support) -> tuple["LowRankFactor", Array]:
         rank = self.basis.shape[1]
 
         def by_woodbury() -> tuple[Array, Array]:
-            strengths = self.strengths()
-            gram = self._gram(inverse_sqrt(jnp.where(support.kept, self.unit, 0)))
+            strengths, gram = self.strengths(), self.along_basis(self.basis, support.kept)
             spanned = FullCovariance(gram * strengths[:, :, None] * strengths[:, None])
             capacitance = spanned.add_diagonal(jnp.ones_like(self.noise), jnp.ones_like(gram[0, 0]))
             core, failure = inverse_cholesky(capacitance.entries)
-            diagonal = self.noise[:, None] * self.unit[None]
+            diagonal = self.diagonal()
             ratios = jnp.where(support.kept[None], divide(self.variances(), diagonal), 0)
             usable = diagonal >= least_variance(diagonal.dtype)
             inflation = jnp.where(jnp.isinf(failure), failure, ratios.max(-1))
@@ -135,18 +202,32 @@ class LowRankCovariance(Covariance):
 
         def by_columns() -> tuple[Array, Array]:
             columns = support.first_kept(rank)
-            few = replace(self, basis=self.basis[..., columns], unit=self.unit[columns])
+            basis, unit, extra = (a[..., columns] for a in (self.basis, self.unit, self.extra))
+            few = replace(self, basis=basis, unit=unit, extra=extra)
             dense = FullCovariance(few.dense())
             padding = jnp.arange(rank) >= support.size
             factor, inflation = dense.factor(dense.whole_support().without(padding))
             return factor.whitening, inflation
 
         core, inflation = lax.cond(support.size <= rank, *typed_alike(by_columns, by_woodbury))
-        return LowRankFactor(self, core, support), inflation
+        return LowRankFactor(replace(self, keeps_shape=False), core, support), inflation
 
 
-def _mean_ratio(values: Array, unit: Array) -> Array:
-    return divide(divide(values, unit).sum(), (unit > 0).sum(dtype=unit.dtype))
+def no_extra(fields: dict[str, Any]) -> Any:
+    """An `extra` of zeros for a `LowRankCovariance` with these other fields."""
+    return 0 * fields["noise"][..., None] * fields["unit"][..., None, :]
+
+
+@jax.custom_jvp
+def _matters(values: Array) -> Array:
+    """1 if any value is not 0, or if they are being differentiated; else 0."""
+    return (values != 0).any().astype(values.dtype)
+
+
+@_matters.defjvp
+def _matters_jvp(primals: tuple[Array], _: Any) -> tuple[Array, Array]:
+    flag = _matters(*primals)
+    return jnp.maximum(flag, 1), jnp.zeros_like(flag)
 
 
 @pytree
@@ -166,18 +247,17 @@ class LowRankFactor(Factor):
     def _by_columns(self) -> Array:
         return self.support.size <= self.core.shape[-1]
 
-    def _inverse_units(self) -> Array:
-        return inverse_sqrt(jnp.where(self.support.kept, self.source.unit, 0))[None, None]
-
-    def _inverse_noise(self) -> Array:
-        return jnp.where(self._by_columns, 0, inverse_sqrt(self.source.noise))[:, None, None]
+    def _scales(self) -> Float[Array, "g 1 d"]:
+        """1 over the standard deviations of the noise, or 0 where it is not used."""
+        used = self.support.kept & ~self._by_columns
+        return inverse_sqrt(jnp.where(used[None], self.source.diagonal(), 0))[:, None]
 
     def _sign(self) -> Array:
-        return jnp.where(self._by_columns, 1, -(self._inverse_noise() ** 2))
+        return jnp.where(self._by_columns, 1, -1).astype(self.core.dtype)
 
     def _reduce(self, vectors: Array) -> Array:
         """From vectors `(#G, n, d)` to the core's whitened coordinates `(G, n, r)`."""
-        spanned = matmul(vectors * self._inverse_units() ** 2, self.source.basis.mT)
+        spanned = self.source.along_basis(vectors, self.support.kept & ~self._by_columns)
         chosen = vectors[..., self.support.first_kept(self.core.shape[-1])]
         reduced = jnp.where(self._by_columns, chosen, spanned * self.source.strengths()[:, None])
         return matmul(reduced, self.core.mT)
@@ -194,29 +274,26 @@ class LowRankFactor(Factor):
         rank = self.core.shape[-1]
         padding = self._by_columns & (jnp.arange(rank) >= self.support.size)
         core = FullFactor(self.core, Support.whole(self.core[0, 0], None).without(padding))
-        scales = (self._inverse_noise() * self._inverse_units())[:, 0]
+        scales = self._scales()[:, 0]
         return core.log_det() - 2 * jnp.log(jnp.where(scales == 0, 1, scales)).sum(-1)
 
     def whiten(self, vectors: Array) -> Array:
         # With LLᵀ = I + UUᵀ, a square root of the precision is I − Uᵀ(I + Lᵀ)⁻¹L⁻¹U.
-        reduced, units = self._reduce(vectors), self._inverse_units()
+        reduced, units = self._reduce(vectors), self._scales()
         shifted = (
             jnp.where(self._by_columns, 0, self.core)
             + jnp.eye(self.core.shape[-1], dtype=self.core.dtype)[None]
         )
         rooted = lax.linalg.triangular_solve(shifted, matmul(reduced, self.core), lower=True)
-        spanned = self._lift(
-            jnp.where(self._by_columns, reduced, -rooted * self._inverse_noise()), units
-        )
-        return vectors * units * self._inverse_noise() + spanned
+        return vectors * units + self._lift(jnp.where(self._by_columns, reduced, -rooted), units)
 
     def solve(self, vectors: Array) -> Array:
-        precisions = self._inverse_units() ** 2
+        precisions = self._scales() ** 2
         spanned = self._lift(matmul(self._reduce(vectors), self.core), precisions)
-        return vectors * precisions * self._inverse_noise() ** 2 + self._sign() * spanned
+        return vectors * precisions + self._sign() * spanned
 
     def distances(self, means: Array) -> Scorer:
-        diagonal = diagonal_distances((self._inverse_noise() * self._inverse_units())[:, 0], means)
+        diagonal = diagonal_distances(self._scales()[:, 0], means)
         centres = self._reduce(means[:, None])
 
         def distances(x: Array) -> Array:
@@ -236,7 +313,7 @@ class LowRankFactor(Factor):
         scores = jax.random.normal(first, (len(groups), rank), source.unit.dtype)
         noise = jax.random.normal(second, (len(groups), width), source.unit.dtype)
         spanned = multiply_by_group(scores * sqrt(source.loadings)[groups], source.basis, groups)
-        return spanned + noise * sqrt(source.noise)[groups, None] * sqrt(source.unit)[None]
+        return spanned + noise * sqrt(source.diagonal())[groups]
 
     def covariance(self) -> LowRankCovariance:
         return self.source
@@ -244,8 +321,10 @@ class LowRankFactor(Factor):
     def of_group(self, group: Array) -> Self:
         source = self.source
         basis = source.basis if len(source.basis) == 1 else source.basis[group][None]
-        loadings, noise = source.loadings[group][None], source.noise[group][None]
-        source = replace(source, basis=basis, loadings=loadings, noise=noise)
+        loadings, noise, extra = (
+            a[group][None] for a in (source.loadings, source.noise, source.extra)
+        )
+        source = replace(source, basis=basis, loadings=loadings, noise=noise, extra=extra)
         return replace(self, source=source, core=self.core[group][None])
 
     def condition(self) -> Array:

@@ -19,7 +19,7 @@ from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
 from gdajax.covariance import LowRank, Support
 from gdajax.covariance.diagonal import DiagonalCovariance, DiagonalFactor
 from gdajax.covariance.full import FullCovariance, FullFactor
-from gdajax.covariance.low_rank import LowRankCovariance, LowRankFactor
+from gdajax.covariance.low_rank import LowRankCovariance, LowRankFactor, no_extra
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.em.mixture import Mixture
 from gdajax.params import Params
@@ -47,7 +47,7 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "FullCovariance": (FullCovariance, "entries", ""),
     "DiagonalCovariance": (DiagonalCovariance, "entries", ""),
     "SphericalCovariance": (SphericalCovariance, "entries", "num_features"),
-    "LowRankCovariance": (LowRankCovariance, "basis loadings noise unit", "own_axes"),
+    "LowRankCovariance": (LowRankCovariance, "basis loadings noise unit extra", "own_axes"),
     "FullFactor": (FullFactor, "whitening support", ""),
     "DiagonalFactor": (DiagonalFactor, "inverse_sds support", ""),
     "LowRankFactor": (LowRankFactor, "source core support", ""),
@@ -59,6 +59,7 @@ WHOLE = (Params, Stats, Mixture, Student, Posterior)
 # The fields that version 1 lacks, by type, each with the way to make it from the other fields.
 ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "Params": {"sample": guessed_sample},
+    "LowRankCovariance": {"extra": no_extra},
 }
 
 _NAMES = {entry[0]: name for name, entry in TYPES.items()}

@@ -1,6 +1,8 @@
 """Parameter counts and information criteria. Lower criteria are better."""
 
 import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +19,33 @@ from gdajax.covariance import Kind, LowRank, structure_of
 from gdajax.model import Model, check_model
 from gdajax.params import Params
 from gdajax.scoring import log_joint
+from gdajax.student import Student
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _wide(count: ArrayLike) -> Array:
+    """A count in a type that its products cannot overflow: int64 if JAX has it, else float32."""
+    has_int64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+    return jnp.asarray(count).astype(np.int64 if has_int64 else np.float32)
+
+
+def _exact_if_concrete(count: F) -> F:
+    @functools.wraps(count)
+    def exact(model: Model) -> Any:
+        if is_traced(model):
+            return count(model)
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            result = count(model)
+        return result if is_traced(result) else np.asarray(result)[()]
+
+    return cast(F, exact)
 
 
 def covariance_parameters(kind: Kind, width: ArrayLike) -> Array:
     """The free entries of one covariance of this kind over `width` columns."""
-    d = jnp.asarray(width)
+    d = _wide(width)
     if isinstance(kind, LowRank):
         # Loadings up to a rotation, and the noise level (Tipping and Bishop 1999).
         rank = jnp.clip(d - 1, 0, kind.rank)
@@ -29,12 +53,17 @@ def covariance_parameters(kind: Kind, width: ArrayLike) -> Array:
     return (jnp.minimum(d, 1), d, d * (d + 1) // 2)[structure_of(kind).axes]
 
 
+@_exact_if_concrete
 @functools.singledispatch
 def num_parameters(model: Model) -> Array:
     """The number of free parameters: class probabilities, means and covariances.
 
     Classes with no rows and dropped columns do not count, and a regularizer changes nothing.
-    Batch axes carry through. Other models join with `@num_parameters.register`.
+    A `Student`'s finite degrees of freedom count, once if it is shared. Batch axes carry through.
+    Other models join with `@num_parameters.register`.
+
+    The result is a NumPy int64. Under a transformation it is an int64 too, or a float32 while JAX
+    is limited to 32 bits.
 
     Example:
         >>> import gdajax as gda
@@ -47,9 +76,15 @@ def num_parameters(model: Model) -> Array:
 
 @num_parameters.register
 def _gaussian_parameters(model: Params) -> Array:
-    classes, width = model.present.sum(-1), model.kept_features.sum(-1)
+    classes, width = model.present.sum(-1), _wide(model.kept_features.sum(-1))
     covariances = (1 if model.shared else classes) * covariance_parameters(model.kind, width)
     return classes - 1 + classes * width + covariances
+
+
+@num_parameters.register
+def _student_parameters(model: Student) -> Array:
+    free = model.present & jnp.isfinite(model.df)
+    return _gaussian_parameters(model.params) + (free.any(-1) if model.shared else free.sum(-1))
 
 
 def bic(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Float[Array, ""]:

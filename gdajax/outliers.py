@@ -1,16 +1,26 @@
 """Scores for rows that belong to no class. `x` and `observed` are as in the scoring functions."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy import special
 from jaxtyping import Float
 
 from gdajax._arrays import Data
+from gdajax._distance_nulls import (
+    FEW,
+    Estimate,
+    distance_null,
+    inflation,
+    is_estimated,
+    sum_of_log_t,
+)
 from gdajax._evaluation import evaluate
-from gdajax._kernels.arithmetic import matmul, sqrt
+from gdajax._kernels.arithmetic import matmul, select, sqrt
+from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
 from gdajax._pooling import with_pooled_covariance
+from gdajax._tails import ScaledF
 from gdajax.model import check_model
 from gdajax.params import Params
 from gdajax.scoring import mahalanobis_scorer
@@ -19,35 +29,64 @@ __all__ = ["p_values", "relative_mahalanobis"]
 
 
 def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
-    """The chance that a row of class k lies further from its mean than x does: P(χ²_d > D_k²).
+    """The chance that a new row of class k lies further from its mean than x does.
 
-    d counts the columns that are kept and observed. A class that had no rows gives 0, as does a
-    point off the subspace of the training rows. `p_values(...).max(-1)` is small for a row that
-    fits no class. The parameters are taken as known, so with few rows for each column the values
-    for new rows run too small.
+    For known parameters, that is P(χ²_d > D_k²), where d counts the columns that are kept and
+    observed. For a fit, it allows for the errors of the estimates. With a full covariance of ν
+    degrees of freedom and a mean of n rows, D_k²·n/(n + 1)·(ν − d + 1)/(νd) is Hotelling's
+    F(d, ν − d + 1). The values are approximate for a regularised, shrunk or `LowRank` fit.
+
+    A class that had no rows gives 0, as does a point off the subspace of the training rows.
+    `p_values(...).max(-1)` is small for a row that fits no class.
 
     Example:
         >>> import gdajax as gda
         >>> params = gda.from_moments([[0.0], [10.0]], [[1.0]], shared=True)
         >>> print(p_values(params, [1.96]).round(3))
         [0.05 0.  ]
+        >>> fitted = gda.fit([[-1.0], [0.0], [1.0]], [0, 0, 0])
+        >>> print(f"{p_values(fitted, [1.96])[0]:.3f}")
+        0.232
     """
     check_model(params, Params)
     return evaluate(_tail_probabilities, params, x, observed)
 
 
 def _tail_probabilities(params: Params, _: None) -> Scorer:
-    distances = mahalanobis_scorer(params, None)
-    freedom = lax.stop_gradient(jnp.maximum(params.factor.support.size, 1))
+    distances, null = mahalanobis_scorer(params, None), distance_null(params)
 
     def tails(x: Array) -> Array:
         squares = distances(x)
-        # The two ends are exact, and the gamma function's slope is not finite there.
-        centre, far = squares <= 0, squares == jnp.inf
-        inner = special.gammaincc(freedom / 2, jnp.where(centre | far, 1, squares) / 2)
-        return jnp.where(centre, 1, jnp.where(far, 0, inner))
+        statistics, nulls = squares, null
+        if params.kind == "diagonal":
+            statistics, nulls = _tempered(params, x, squares, null)
+        p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
+        return jnp.where(((params.penalty(x) > 0) & (squares > 0)) | (squares == jnp.inf), 0, p)
 
     return tails
+
+
+def _tempered(params: Params, x: Array, squares: Array, null: ScaledF) -> tuple[Array, ScaledF]:
+    """For variances from few rows, Σ log(1 + t²/ν) and its distribution in place of D² = Σ t².
+
+    The worst variance would decide D². This sum orders rows by their predictive density.
+    """
+    estimate = Estimate.of(params)
+    few = is_estimated(params) & (estimate.variance_freedom < FEW)
+    df = jnp.where(few, estimate.variance_freedom, FEW)
+
+    def by_logs() -> tuple[Array, ScaledF]:
+        def of_class(group: Array, mean: Array, scale: Array) -> Array:
+            t = params.factor.of_group(group).whiten((x - mean[None])[None])[0]
+            return jnp.log1p(t**2 / scale).sum(-1)
+
+        groups = jnp.arange(params.num_classes) * (not params.shared)
+        classes = groups, params.offsets, df * inflation(params)
+        sums = lax.map(lambda one: of_class(*one), classes).T
+        statistics = jnp.where(few[None] & jnp.isfinite(squares), sums, squares)
+        return statistics, select(few, sum_of_log_t(estimate.width, df), null)
+
+    return branch(few, by_logs, lambda: (squares, null))
 
 
 def relative_mahalanobis(

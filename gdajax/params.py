@@ -55,7 +55,7 @@ class Params(Model):
     """The share of each covariance that was replaced because the estimate was singular."""
     cause: Float[Array, "*batch k"]
     """Why each class was singular, as an index into `gdajax.diagnosis.CAUSES`; 0 if it was not."""
-    sample: Float[Array, "*batch k 4"]
+    sample: Float[Array, "*batch k 6"]
     """How precise the estimates are, for `outliers.p_values`; 0 if they are taken as known."""
     kind: Kind = static()
     shared: bool = static()

@@ -21,14 +21,35 @@ def relative(prior, means, covariances, x):
     return distances(means, covariances, x).min(1) - background
 
 
+def hotelling(squares, rows, freedom, width):
+    spare = freedom - width + 1
+    return stats.f.sf(squares * rows / (rows + 1) * spare / (freedom * width), width, spare)
+
+
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_scores_match_the_definitions(kind):
     x, y = random_data()
     params, (prior, means, covariances) = gda.fit(x, y, **kind), textbook(x, y, **kind)
-    expected = stats.chi2.sf(distances(means, covariances, 2 * x), 4)
+    squares, rows = distances(means, covariances, 2 * x), np.bincount(y)
+    if kind is NAIVE_BAYES:
+        params = gda.from_moments(means, covariances.diagonal(0, 1, 2), **kind)
+        expected = stats.chi2.sf(squares, 4)
+    else:
+        expected = hotelling(squares, rows, len(y) - 3 if kind["shared"] else rows - 1, 4)
     close(outliers.p_values(params, 2 * x), expected, 1e-30, rtol=1e-3)
     expected = relative(prior, means, covariances, 2 * x)
-    close(outliers.relative_mahalanobis(params, 2 * x), expected, 2e-4)
+    close(outliers.relative_mahalanobis(gda.fit(x, y, **kind), 2 * x), expected, 2e-4)
+
+
+def test_the_divisor_and_the_scale_of_fractional_weights_change_no_p_value():
+    x, y = random_data()
+    expected = outliers.p_values(gda.fit(x, y), x)
+    close(outliers.p_values(gda.fit(x, y, unbiased=False), x), expected, 1e-5)
+    close(outliers.p_values(gda.fit(x, y, weights=np.full(90, 1e-3)), x), expected, 1e-5)
+    # Whole weights are repeats, and by a thousand million the parameters are as good as known.
+    _, means, covariances = textbook(x, y, unbiased=False)
+    found = outliers.p_values(gda.fit(x, y, weights=np.full(90, 1e9)), x)
+    close(found, stats.chi2.sf(distances(means, covariances, x), 4), 1e-5)
 
 
 @pytest.mark.parametrize("width", [4, 8], ids=["dense", "stacked"])
@@ -42,11 +63,12 @@ def test_the_background_of_a_low_rank_model_keeps_every_class_axis(width):
 def test_missing_cells_lose_their_degrees_of_freedom():
     x, y = random_data()
     params, (_, means, covariances) = gda.fit(x, y), textbook(x, y)
+    rows = np.bincount(y)
     observed = np.array([[1, 0, 1, 1], [0, 1, 0, 0], [0, 0, 0, 0]], bool)
     found = outliers.p_values(params, np.where(observed, x[:3], np.nan), observed=observed)
     for row, seen in enumerate(observed[:2]):
         squares = distances(means[:, seen], covariances[:, seen][:, :, seen], x[[row]][:, seen])
-        close(found[row], stats.chi2.sf(squares[0], seen.sum()), 1e-5)
+        close(found[row], hotelling(squares[0], rows, rows - 1, seen.sum()), 1e-5)
     close(found[2], 1, 0)
 
 
@@ -55,7 +77,8 @@ def test_dropped_columns_empty_classes_and_bad_rows():
     x[:, 3] = 0.1
     params = gda.fit(x, y, num_classes=3, weights=1.0 * (y != 2))
     _, means, covariances = textbook(x[:, :3], y)
-    expected = stats.chi2.sf(distances(means, covariances, x[:, :3]), 3) * [1, 1, 0]
+    rows = np.bincount(y)
+    expected = hotelling(distances(means, covariances, x[:, :3]), rows, rows - 1, 3) * [1, 1, 0]
     x[0, 3], x[1, 0] = 1.0, np.nan
     found, scores = outliers.p_values(params, x), outliers.relative_mahalanobis(params, x)
     close(found[2:], expected[2:], 1e-5)

@@ -16,10 +16,13 @@ from gdajax._arrays import Data
 from gdajax._kernels.arithmetic import divide, matmul, poison
 from gdajax._pytree import is_traced
 from gdajax._repair import CAUSES
+from gdajax._sample import Sample
+from gdajax._tails import ScaledF
 from gdajax.estimation import estimate
 from gdajax.moments import Moments
 from gdajax.params import Params
 from gdajax.stats import Stats, summarize
+from gdajax.student import log_gamma_height
 
 
 class BoxM(NamedTuple):
@@ -31,6 +34,7 @@ class BoxM(NamedTuple):
     """M times Box's correction for small samples."""
     df: Float[Array, ""]
     p_value: Float[Array, ""]
+    """From the exact moments of M. It nears the χ² tail of `chi_squared` as the classes grow."""
 
 
 class WilksLambda(NamedTuple):
@@ -46,7 +50,7 @@ class WilksLambda(NamedTuple):
 
 
 def box_m(x: Data, y: Data, *, num_classes: int | None = None, weights: Data | None = None) -> BoxM:
-    """Box's M test that all classes have one covariance, with its χ² approximation.
+    """Box's M test that all classes have one covariance.
 
     Heavy tails also give small p-values, so choose between LDA and QDA by `best`, not by this.
 
@@ -56,7 +60,7 @@ def box_m(x: Data, y: Data, *, num_classes: int | None = None, weights: Data | N
     Example:
         >>> test = box_m([[0.0], [1.0], [2.0], [0.0], [5.0], [10.0]], [0, 0, 0, 1, 1, 1])
         >>> print(f"{test.statistic:.3f} {test.p_value:.3f}")
-        3.822 0.090
+        3.822 0.075
     """
     test, params = _box_m(summarize(x, y, num_classes=num_classes, weights=weights))
     _check_defined("Box's M", test.statistic, params)
@@ -99,8 +103,31 @@ def _sizes(params: Params) -> tuple[Array, Array, Array]:
     return others, width, ~((params.fallback == 0).all() & (others > 0) & (width > 0))
 
 
-def _chi_squared_tail(value: Array, df: Array) -> Array:
-    return lax.igammac(df / 2, value / 2)
+def _box_null(freedom: Array, kept: Array) -> ScaledF:
+    """The scaled F that has the exact first three cumulants of M.
+
+    M is a sum of terms ν·log|S|, and each determinant is a product of independent χ² variables
+    with ν, ν − 1, ... degrees of freedom. The parts that grow with ν cancel between the classes
+    and their pool, and are left out.
+    """
+    freedom = jnp.minimum(lax.stop_gradient(freedom), 1 / jnp.finfo(freedom.dtype).eps)
+    df = jnp.append(freedom, freedom.sum())[:, None]
+    signs = jnp.append(jnp.ones_like(freedom), -1)[:, None] * (df > 0) * kept[None]
+    df = jnp.where(df > 0, df, 1)
+    # Fractional weights can leave fewer effective rows than columns.
+    lost = jnp.clip((jnp.cumsum(kept) - 1)[None].astype(df.dtype), 0, jnp.maximum(df - 0.5, 0))
+    # The derivatives of this function are the polygamma functions less their leading terms.
+    height, slopes = log_gamma_height, []
+    for _ in range(3):
+        height = jax.grad(lambda a, of=height: of(a).sum())
+        slopes.append(height((df - lost) / 2))
+    growth = lost / (df - lost)
+    terms = (
+        df * (slopes[0] + jnp.log1p(growth)),
+        df * (2 * growth - df * slopes[1]),
+        df * (4 * growth * (2 + growth) + df**2 * slopes[2]),
+    )
+    return ScaledF.with_cumulants(*((signs * term).sum() for term in terms))
 
 
 @jax.jit
@@ -122,26 +149,24 @@ def _box_m(stats: Stats) -> tuple[BoxM, Params]:
     weight = (2 * width**2 + 3 * width - 1) / (6 * (width + 1) * others)
     corrected = statistic * (1 - weight * (divide(1, freedom).sum() - 1 / freedom.sum()))
     df = others * width * (width + 1) / 2
-    return poison(
-        undefined, BoxM(statistic, corrected, df, _chi_squared_tail(corrected, df))
-    ), params
+    p_value = _box_null(freedom, params.kept_features).tail(statistic)
+    return poison(undefined, BoxM(statistic, corrected, df, p_value)), params
 
 
 @jax.jit
 def _wilks_lambda(stats: Stats) -> tuple[WilksLambda, Params]:
     params, moments = estimate(stats), Moments.of(stats, unbiased=True)
     q, p, undefined = _sizes(params)
-    whitened = params.factor.whiten(moments.deviations()[None])[0]
+    # A mean is as precise as its effective rows make it, whatever their weights sum to.
+    rows, freedom = moments.rows, Sample.unpack(params.sample).freedom[0]
+    whitened = params.factor.whiten(moments.replace(counts=rows).deviations()[None])[0]
     roots = jnp.linalg.svd(whitened, compute_uv=False) ** 2
-    log_inverse = jnp.log1p(roots * (moments.counts.sum() / moments.divisors.sum())).sum()
-    effective = divide(moments.divisors, moments.row_weight).sum() - (p - q + 1) / 2
+    log_inverse = jnp.log1p(roots * (rows.sum() / freedom)).sum()
+    effective = freedom - (p - q + 1) / 2
     df1, spread = p * q, p**2 + q**2 - 5
     power = jnp.sqrt(jnp.where(spread > 0, divide(df1**2 - 4, spread), 1))
     df2 = effective * power - df1 / 2 + 1
-    by_rao = lax.betainc(df2 / 2, df1 / 2, jnp.exp(-log_inverse / power))
-    # The beta function's rounding grows with df2, while the error of Bartlett's χ² falls.
-    by_bartlett = _chi_squared_tail(effective * log_inverse, df1)
-    large = jnp.finfo(df2.dtype).eps * df2 > df1 * (jnp.abs(spread) + 1) / (48 * effective**2)
     f = jnp.expm1(log_inverse / power) * df2 / df1
-    test = WilksLambda(jnp.exp(-log_inverse), f, df1, df2, jnp.where(large, by_bartlett, by_rao))
+    p_value = ScaledF(jnp.ones_like(f), df1, df2).tail(f)
+    test = WilksLambda(jnp.exp(-log_inverse), f, df1, df2, p_value)
     return poison(undefined, test), params

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import optimize, special, stats
 from sklearn.datasets import load_iris
 
 import gdajax as gda
@@ -38,6 +38,23 @@ def test_empty_classes_and_dropped_columns_are_not_counted():
     assert num_parameters(gda.fit(x, y)) == 1 + 2 * (3 + 6)
 
 
+def test_counts_beyond_int32_and_of_students():
+    width = 54_675
+    with jax.enable_x64(False):
+        shapes = jax.eval_shape(lambda x: gda.fit(x, [0, 0, 1, 1]), np.zeros((4, width), "f"))
+        model = jax.tree.map(lambda leaf: np.ones(leaf.shape, "f"), shapes)
+        exact = 1 + 2 * (width + width * (width + 1) // 2)
+        student = gda.Student(model, np.float32([4, np.inf]))
+        mixture = gda.Mixture(model, np.float32([[0.5, 0.5]]), np.float32([1]), False)
+        for counted, expected in (model, exact), (student, exact + 1), (mixture, exact):
+            assert num_parameters(counted) == expected
+            close(jax.jit(num_parameters)(counted), expected, 0, rtol=1e-6)
+        close(jax.jit(lambda: 1.0 * num_parameters(model))(), exact, 0, rtol=1e-6)
+    student = gda.Student(gda.fit(X, Y), np.full(3, 5.0))
+    deviance = -2 * np.asarray(gda.log_joint(student, X))[np.arange(len(Y)), Y].sum()
+    close(bic(student, X, Y), deviance + 47 * np.log(150), 1e-8)
+
+
 def box(x, y):
     freedom, (k, d) = np.bincount(y) - 1, (y.max() + 1, x.shape[1])
     own, pooled = (np.linalg.slogdet(textbook(x, y, shared=s)[2])[1] for s in (False, True))
@@ -48,7 +65,24 @@ def box(x, y):
         / (6 * (d + 1) * (k - 1))
     )
     df = (k - 1) * d * (d + 1) / 2
-    return m, m * (1 - c), df, stats.chi2.sf(m * (1 - c), df)
+    return m, m * (1 - c), df, box_tail(m, freedom, d)
+
+
+def box_tail(m, freedom, d):
+    """The tail of the beta prime distribution that has the first three moments of M."""
+    df, signs = np.r_[freedom, freedom.sum()][:, None], np.r_[0 * freedom + 1, -1][:, None]
+    halves = (df - np.arange(d)) / 2
+    mean = (signs * df * (np.log(df / 2) - special.digamma(halves))).sum()
+    variance, third = (
+        (signs * (-df) ** r * special.polygamma(r - 1, halves)).sum() for r in (2, 3)
+    )
+
+    def fitted(b):
+        return stats.betaprime((b - 1) / ((b - 2) * variance / mean**2 - 1), b)
+
+    least = 3 + mean**2 / variance
+    b = optimize.brentq(lambda b: fitted(b).stats("s") - third / variance**1.5, least, 1e6)
+    return fitted(b).sf(m / mean * fitted(b).mean())
 
 
 def wilks(x, y):

@@ -142,8 +142,8 @@ def _dense_shares(params: Params, estimate: Estimate) -> tuple[Array, Array, Arr
 def _wide_shares(factor: LowRankFactor) -> tuple[Array, Array, Array]:
     """The same for a covariance that is held as residuals, by Woodbury's identity."""
     source, kept = factor.source, factor.support.kept
-    standardised = jnp.where(kept[None], divide(source.variances(), source.unit[None]), 0)
-    target = divide(source.noise * factor.support.size, standardised.sum(-1))
+    unit = jnp.where(kept, source.variances().mean(0), 0)
+    target = divide(divide(source.diagonal(), unit[None]).sum(-1), standardised_trace(source, unit))
     identity = jnp.eye(factor.core.shape[-1], dtype=target.dtype)[None]
     shares = identity - matmul(factor.core.mT, factor.core)
     return target, jnp.trace(shares, axis1=1, axis2=2), (shares**2).sum((1, 2))

@@ -21,7 +21,6 @@ from gdajax.params import Params
 from gdajax.scoring import log_joint
 from gdajax.student import Student
 
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 

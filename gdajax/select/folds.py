@@ -1,7 +1,5 @@
 """Stratified k-fold cross-validation, for any fitting function."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +8,17 @@ from jaxtyping import Float, Int
 
 from gdajax._arrays import Data, as_array, check_count, column_names
 from gdajax._pytree import is_traced
-from gdajax._rows import Rows
+from gdajax._rows import Rows, class_numbers
 from gdajax.scoring import log_posterior
-from gdajax.select._methods import Method, call, model_and_info, takes_weights
+from gdajax.select._methods import (
+    Method,
+    bound_weights,
+    call,
+    check_weights_count,
+    model_and_info,
+    parameters_of,
+    takes_weights,
+)
 
 
 def stratified_folds(
@@ -63,8 +69,9 @@ def kfold_log_posterior(
     Args:
         key: a random key. The folds are `stratified_folds(key, y, ...)`.
         method: a function `(x, y)` or `(key, x, y)` that returns a model or `(model, info)`. One
-            with an unset parameter `num_classes` is given it. If it takes `weights`, a fold is
-            left out by zero weights. Otherwise it gets the other rows, which cannot be traced.
+            with an unset parameter `num_classes` is given it. If it has a parameter `weights`, a
+            fold is left out by zero weights. Otherwise it gets the other rows, which cannot be
+            traced. Weights that are bound to it count as if they were given here.
         x: rows `(n, d)`.
         y: labels `(n,)`.
         num_folds: k.
@@ -79,20 +86,30 @@ def kfold_log_posterior(
         0.0
     """
     rows = Rows.of(x, y, weights, num_classes)
-    folds = stratified_folds(key, rows.y, num_folds=num_folds, weights=rows.weights)
-    traced, by_weight = is_traced(folds, rows.x, rows.weights), takes_weights(method)
-    if not by_weight and (traced or weights is not None):
+    bound, given = bound_weights(method, len(rows.y)), rows.weights
+    if bound is not None:
+        given = bound * (np.ones(len(rows.y), np.float32) if given is None else given)
+    folds = stratified_folds(key, rows.y, num_folds=num_folds, weights=given)
+    traced = is_traced(folds, rows.x, given)
+    if not takes_weights(method) and (traced or given is not None):
         raise TypeError("With weights, or under jit or vmap, the method must take weights=.")
-    given = np.ones(len(rows.y), np.float32) if rows.weights is None else rows.weights
+    whole = np.ones(len(rows.y), np.float32) if given is None else given
+    if traced:
+        check_weights_count(method, key, x, rows.y, rows.num_classes, whole)
+    # A method with only **options may well drop them, so it gets the other rows where it can.
+    by_weight = traced or "weights" in parameters_of(method)
 
     def add_fold(log_p: Array | None, fold: Array | int) -> Array:
-        kept, own_key = folds != fold, jax.random.fold_in(key, fold)
-        if by_weight:
-            masked = given * kept if traced else np.asarray(given) * np.asarray(kept)
-            result = call(method, own_key, x, rows.y, rows.num_classes, weights=masked)
-        else:
-            kept = np.asarray(kept)  # type: ignore[assignment]
-            result = call(method, own_key, _subset(x, rows, kept), rows.y[kept], rows.num_classes)
+        kept, index = _stand_ins(folds, fold, (fold + 1) % num_folds)
+        if not traced:
+            kept, index = np.asarray(kept), np.asarray(index)
+        options = {"weights": whole * kept}
+        if not by_weight:
+            index = np.flatnonzero(kept)
+            options = {} if given is None else {"weights": given[index]}
+        labels = class_numbers(rows.y, rows.num_classes) if traced else rows.y
+        training = _rows_at(x, rows, index), labels[index]
+        result = call(method, jax.random.fold_in(key, fold), *training, rows.num_classes, **options)
         scores = log_posterior(model_and_info(result)[0], x)
         # A method that counts the classes itself misses a last one that this fold took away.
         absent = max(rows.num_classes - scores.shape[1], 0)
@@ -109,9 +126,24 @@ def kfold_log_posterior(
     return log_p
 
 
-def _subset(x: Data, rows: Rows, kept: Data) -> Data:
-    """The kept rows; of a dataframe, as a dataframe."""
+@jax.jit
+def _stand_ins(folds: Array, fold: Array, spare: Array) -> tuple[Array, Array]:
+    """Which rows are kept, and row numbers in which those of `spare` take the places of the rest.
+
+    So even a method that does something with rows of weight 0 never sees the test fold.
+    """
+    kept, spares = folds != fold, jnp.argsort(folds != spare, stable=True)
+    turns = jnp.cumsum(~kept) % (folds == spare).sum()
+    return kept, jnp.where(kept, jnp.arange(len(folds)), spares[turns])
+
+
+def _rows_at(x: Data, rows: Rows, index: Data) -> Data:
+    """The rows with these numbers; of a dataframe, as a dataframe."""
+    if is_traced(index):
+        # On the device, a host array would lose its digits and a dataframe its names.
+        return x[index] if isinstance(x, Array) else x
     if column_names(x) is None:
-        return rows.x[kept]
-    positional: Any = getattr(x, "iloc", x)
-    return positional[np.flatnonzero(kept)]
+        return rows.x[index]
+    if hasattr(x, "iloc"):
+        return x.iloc[index]
+    return x.take(index) if hasattr(x, "take") else x[index]

@@ -13,7 +13,7 @@ from gdajax._arrays import Data, as_array, check_count, check_flag, float_type
 from gdajax._kernels.batches import map_batches
 from gdajax._rows import Rows, class_numbers
 from gdajax.model import Model
-from gdajax.select._methods import Method, call, takes_weights
+from gdajax.select._methods import Method, bound_weights, call, check_weights_count, takes_weights
 from gdajax.stats import Stats
 
 T = TypeVar("T")
@@ -117,6 +117,7 @@ def bootstrap(
         key: a random key.
         statistic: a function `(x, y, weights=...)` that works under `jit` and returns any pytree,
             such as `fit`. As in `study`, it may take `key` first, and `num_classes`.
+            Weights that are bound to it are multiplied by the resample's.
         x: rows `(n, d)`.
         y: labels `(n,)`.
         replications: the number of resamples.
@@ -135,7 +136,10 @@ def bootstrap(
         raise TypeError("The statistic must take the keyword weights, as fit(x, y, weights=) does.")
     draw_key, own_key = jax.random.split(key)
 
-    def weighted(key: Array, weights: Array) -> Any:
+    bound = bound_weights(statistic, len(rows.y))
+
+    def weighted(key: Array, counts: Any) -> Any:
+        weights = counts if bound is None else counts * bound
         return call(statistic, key, x, y, rows.num_classes, weights=weights)
 
     def resampled(key: Array) -> Any:
@@ -143,7 +147,9 @@ def bootstrap(
         return weighted(second, bootstrap_weights(first, rows.y, stratified=stratified))
 
     # The plain call comes first, since it is the one that can name a bad row.
-    estimate = weighted(own_key, jnp.ones(len(rows.y), jnp.int32))
+    ones = jnp.ones(len(rows.y), jnp.int32)
+    estimate = weighted(own_key, ones)
+    check_weights_count(statistic, own_key, x, rows.y, rows.num_classes, ones)
     return Bootstrap(estimate, batched(resampled)(jax.random.split(draw_key, count)))
 
 
@@ -187,20 +193,30 @@ def permutation_test(
         value = jnp.asarray(call(statistic, key, x, labels, rows.num_classes))
         return value.astype(float_type(value))
 
-    def shuffled(key: Array) -> Array:
+    def shuffled(key: Array, moves: Array) -> Array:
         first, second = jax.random.split(key)
         labels = class_numbers(rows.y, rows.num_classes)
-        return labelled(second, jax.random.permutation(first, labels))
+        labels = jnp.where(moves, jax.random.permutation(first, labels), labels)
+        return labelled(jax.lax.select(moves, second, own_key), labels)
 
-    observed, null = labelled(own_key, rows.y), batched(shuffled)(jax.random.split(draw_key, count))
-    return PermutationTest(observed, _p_value(observed, null, alternative), null)
+    # The plain call can name a bad row. The data also goes through the program that the shuffles
+    # take, since another program rounds in another way.
+    observed, keys = labelled(own_key, rows.y), jax.random.split(draw_key, count)
+    values = batched(shuffled)(jnp.concatenate([own_key[None], keys]), jnp.arange(count + 1) > 0)
+    return PermutationTest(observed, _p_value(values, alternative), values[1:])
 
 
-@jax.jit(static_argnums=2)
-def _p_value(observed: Array, null: Array, alternative: str) -> Array:
+@jax.jit(static_argnums=1)
+def _p_value(values: Array, alternative: str) -> Array:
+    """The rank of the first value among them all."""
+    observed, null = values[0], values[1:]
     # A shuffle that ties with the data must count, though its sums were rounded in another order.
-    size = jnp.where(jnp.isinf(observed), 0, jnp.abs(observed))
-    slack = 100 * jnp.finfo(observed.dtype).eps * size
+    # But a statistic may vary in its last digits alone, as Wilks' lambda does in a large sample.
+    size, gaps = (
+        jnp.where(jnp.isfinite(value), jnp.abs(value), 0)
+        for value in (observed, null - observed[None])
+    )
+    slack = jnp.minimum(100 * jnp.finfo(observed.dtype).eps * size, 1e-3 * gaps.mean(0))
     greater, less = (
         (1 + extreme.sum(0, dtype=observed.dtype)) / (1 + len(null))
         for extreme in (null >= (observed - slack)[None], null <= (observed + slack)[None])

@@ -167,3 +167,33 @@ def test_kfold_equals_refits_by_weights_by_subsets_and_under_jit():
     assert seen == [list("abcd")] * 2
     with pytest.raises(TypeError, match="must take weights"):
         kfold(by_rows, X, Y, weights=np.ones(len(Y)))
+
+
+def test_kfold_hides_the_test_fold_from_a_method_that_ignores_weights():
+    folds, seen = np.asarray(stratified_folds(KEY, Y, num_folds=2)), []
+    kfold = partial(kfold_log_posterior, KEY, num_folds=2, num_classes=3)
+    fit = partial(gda.fit, **KINDS[3])
+
+    def careless(x, y, **_):
+        seen.append(np.asarray(x))
+        return fit(x, y)
+
+    close(kfold(careless, X, Y), kfold(fit, X, Y), 1e-9)
+    kfold(lambda x, y, weights: careless(x, y), X, Y)
+    for fold, rows in zip([0, 1, 0, 1], seen, strict=True):
+        assert set(rows[:, 0]) == set(X[folds != fold, 0])
+    for ignores in (lambda x, y, **_: fit(x, y), jax.jit(lambda x, y, weights: fit(x, Y))):
+        with pytest.raises(TypeError, match="ignores the keyword weights"):
+            jax.jit(lambda x, method=ignores: kfold(method, x, Y))(X)
+
+
+def test_kfold_keeps_bound_weights():
+    first, second = np.random.default_rng(0).uniform(0.1, 1, (2, len(Y)))
+    kfold = partial(kfold_log_posterior, KEY, num_folds=2, num_classes=3)
+    fit, folds = partial(gda.fit, **KINDS[3]), np.asarray(stratified_folds(KEY, Y, num_folds=2))
+    expected = gda.log_posterior(fit(X, Y, weights=first * second * (folds != 0)), X)[folds == 0]
+    for method in fit, lambda x, y, **options: fit(x, y, **options):
+        bound = partial(method, weights=first)
+        close(kfold(bound, X, Y, weights=second)[folds == 0], expected, 1e-9)
+    traced = jax.jit(partial(kfold, partial(fit, weights=first * second)))
+    close(traced(X, Y)[folds == 0], expected, 1e-9)

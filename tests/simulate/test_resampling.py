@@ -8,6 +8,7 @@ from scipy import stats
 
 import gdajax as gda
 from gdajax.simulate import batched, bootstrap, bootstrap_weights, permutation_test
+from gdajax.simulate.resampling import _p_value
 from tests.support import base_data, close
 
 KEY = jax.random.key(0)
@@ -74,6 +75,30 @@ def test_permutation_p_values_equal_an_exact_enumeration():
     close(test(alternative="less").p_value[1], greater[0], 0)
     close(both[:2], 2 * greater[0], 1e-7)
     assert greater[2] == 1 and np.isnan(greater[3])
+
+
+def test_a_statistic_that_varies_in_its_last_digits_keeps_its_p_value():
+    # This is Wilks' lambda for one column, which lies within 2e-5 of 1.
+    count, y = 400_000, np.arange(400_000) % 2
+    x = np.random.default_rng(0).normal(size=(count, 1))
+    x[:, 0] += (0.0078 - (x[y == 1].mean() - x[y == 0].mean())) * y
+    # Shuffling so many labels is slow, so the null values come from their known distribution.
+    observed = 1 - np.corrcoef(x[:, 0], y)[0, 1] ** 2
+    null = stats.beta(count / 2 - 1, 0.5).ppf((np.arange(9999) + 0.5) / 9999)
+    exact = stats.ttest_ind(x[y == 0, 0], x[y == 1, 0]).pvalue
+    close(_p_value(np.float32(np.r_[observed, null]), "less"), exact, 0.001)
+
+
+def test_the_bootstrap_keeps_bound_weights_and_refuses_to_have_its_own_ignored():
+    def total(x, y, weights):
+        return (weights * x[:, 0]).sum()
+
+    given = np.linspace(0, 1, len(Y))
+    bound = bootstrap(KEY, partial(total, weights=given), X, Y, replications=8)
+    scaled = bootstrap(KEY, total, X * given[:, None], Y, replications=8)
+    close(np.r_[bound.estimate, bound.draws], np.r_[scaled.estimate, scaled.draws], 1e-4)
+    with pytest.raises(TypeError, match="ignores the keyword weights"):
+        bootstrap(KEY, lambda x, y, **_: x.mean(), X, Y)
 
 
 def test_bad_input_is_named():

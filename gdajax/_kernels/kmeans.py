@@ -91,9 +91,11 @@ def weighted_means(blocks: Blocks, shares: Array, num_classes: int, axes: Axes) 
 def kmeans(key: Array, blocks: Blocks, scales: Array, places: Array, axes: Axes) -> Array:
     """Each row's cluster within its class, as indicators `(B, M, n)`. There is no gradient.
 
-    The columns are multiplied by `scales` `(d,)`. `places` `(K, M)` marks the clusters to use.
+    The columns are multiplied by `scales` `(K, d)`. `places` `(K, M)` marks the clusters in use.
     """
-    blocks = lax.stop_gradient(blocks._replace(x=blocks.x * scales[None, :, None]))
+    blocks = lax.stop_gradient(
+        blocks._replace(x=blocks.x * take(scales, blocks.classes)[..., None])
+    )
     lengths, clusters = (blocks.x**2).sum(1), jnp.arange(places.shape[1])[None, :, None]
 
     def assign(centres: Array) -> Array:

@@ -18,7 +18,15 @@ from gdajax.covariance import structure_of
 from gdajax.criteria import num_parameters
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.loop import Info, Run, iterate, warn_of_trouble
-from gdajax.em.maximization import Expected, Safeguard, map_matrices, maximize, repeated
+from gdajax.em.maximization import (
+    Expected,
+    Floored,
+    Safeguard,
+    map_matrices,
+    maximize,
+    repeated,
+    rows_needed,
+)
 from gdajax.em.mixture import Mixture
 from gdajax.em.problem import Problem
 from gdajax.model import normalise_prior
@@ -29,6 +37,8 @@ T = TypeVar("T")
 
 # A deleted row within this many standard deviations stays, so that its weight has a derivative.
 FARTHEST_DELETED = 1e4
+# The rounding of the rows of far modes averages out to under this part of itself.
+BLUR_IN_OBJECTIVE = 0.02
 
 
 class Start(Protocol):
@@ -36,9 +46,9 @@ class Start(Protocol):
 
     @property
     def restarts(self) -> Any:
-        """Keys, one for each run, or None for one run."""
+        """A number for each run, or None for one run."""
 
-    def __call__(self, problem: Problem, design: Design, key: Any, shares: Any, /) -> Expected:
+    def __call__(self, problem: Problem, design: Design, run: Any, shares: Any, /) -> Expected:
         """The start of one run. `shares` are the given responsibilities, in blocks."""
 
 
@@ -46,7 +56,7 @@ class State(NamedTuple):
     expected: Expected
     family: Gaussian
     params: Any
-    low: Any
+    floored: Floored
 
 
 class Solution(NamedTuple):
@@ -117,11 +127,13 @@ def _design(problem: Problem, sds: Array, axes: Axes) -> tuple[Design, Array]:
 
 def _step(fixed: Any, state: State) -> tuple[State, Array]:
     design, safeguard, regularizer, weight = fixed
-    params, low, scale = maximize(state.expected, safeguard, regularizer, design.shared)
+    params, floored, scale = maximize(
+        state.expected, safeguard, regularizer, design.shared, state.floored
+    )
     components = Components.of(params, design, design.shared)
     family = state.family.improve(components, design)
     expected, terms = expect(components, family, design, scale)
-    return State(expected, family, params, low), terms / weight
+    return State(expected, family, params, floored), terms / weight
 
 
 def _troubles(state: State, design: Design) -> tuple[Array, Array]:
@@ -130,10 +142,10 @@ def _troubles(state: State, design: Design) -> tuple[Array, Array]:
     counts = params.counts.reshape(len(design.centres), -1)
     rows = by_covariance(divide(counts, jnp.minimum(1, design.mean_weight)[:, None]), design.shared)
     # On one row more than a covariance needs, chance alone makes it nearly singular.
-    needed = params.factor.support.size + 1 if structure_of(design.kind).correlated else 2
+    needed = rows_needed(structure_of(design.kind).correlated, params.factor.support)
     low, few = (
         repeated(flags, counts.size).reshape(counts.shape) & (counts > 0)
-        for flags in (state.low, rows < needed + 1.5)
+        for flags in (state.floored.collapsed, rows < needed + 1.5)
     )
     return low, low | few
 
@@ -165,7 +177,8 @@ def _best(runs: Run[State], design: Design, independent: bool, rounding: Array) 
     names = "offsets", "class_prior", "counts", "shrinkage", "fallback", "sample"
     fields = {name: own(getattr(every, name)) for name in names}
     params = replace(run.state.params, factor=map_matrices(own, factor), **fields)
-    state = run.state._replace(params=params, low=own(runs.state.low))
+    floored = jax.tree.map(own, runs.state.floored._replace(factor=None))
+    state = run.state._replace(params=params, floored=floored)
     history = own(runs.history.mT).T
     return Run(state, history, runs.num_steps[best].max(), runs.quiet[best].min())
 
@@ -213,17 +226,21 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     chunk = replace(problem.rows, x=x, y=y, weights=weights)
     problem = replace(problem, rows=chunk, labeled=labeled)
     dtype = problem.reference.offsets.dtype
-    safeguard = Safeguard.of(problem.reference, jnp.asarray(problem.floor, dtype))
+    safeguard = Safeguard.of(problem.reference, jnp.asarray(problem.floor, dtype), problem.yields)
     design, numbers = _design(problem, lax.stop_gradient(safeguard.sds), axes)
     shares = None if shares is None else in_blocks(shares.astype(dtype), numbers)
     weights = design.class_sums(design.blocks.weights.sum(1))
     constants = design, safeguard, problem.regularizer, weights.sum()
     rounding = 4 * float(jnp.finfo(dtype).eps) * (x.shape[1] + 2)
 
-    def run_from(key: Any) -> Run[State]:
-        state = State(start(problem, design, key, shares), family, None, None)
+    def noise(state: State) -> Array:
+        return rounding + BLUR_IN_OBJECTIVE * state.floored.blur.max()
+
+    def run_from(number: Any) -> Run[State]:
+        expected = start(problem, design, number, shares)
+        state = State(expected, family, None, safeguard.start(expected))
         tolerance = jnp.asarray(problem.tolerance, dtype)
-        return iterate(_step, constants, state, problem.max_steps, tolerance, rounding)
+        return iterate(_step, constants, state, problem.max_steps, tolerance, noise)
 
     if start.restarts is None or len(start.restarts) == 1:
         run = run_from(None if start.restarts is None else start.restarts[0])

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
@@ -186,6 +187,16 @@ def _block_sums(
     return Sums(weights.sum(-1), trust, products, unseen, fourth), log_likelihood
 
 
+def _cancellation(shifts: Array, pivots: Array) -> Array:
+    """A bound on what a variance loses when its mean has moved this far from its pivot.
+
+    It is added, so that the step in which a component settles on a far mode errs on the wide side.
+    """
+    shifts, pivots = (jnp.abs(lax.stop_gradient(a)) for a in (shifts, pivots))
+    rounding = 16 * jnp.finfo(shifts.dtype).eps * (shifts + pivots)
+    return jnp.where(shifts > rounding, shifts * rounding, 0)
+
+
 def _expected(sums: Sums, pivots: Components, family: Gaussian, design: Design) -> Expected:
     structure, shared = structure_of(design.kind), design.shared
     # Sums over a vanishing share are lost to underflow, so such a component is empty.
@@ -198,6 +209,8 @@ def _expected(sums: Sums, pivots: Components, family: Gaussian, design: Design) 
     if sums.unseen is not None:
         second += sums.unseen[:, 0]
     shifts = divide(first, trusted[..., None])
+    doubt = by_covariance(trusted[..., None] * _cancellation(shifts, pivots.means), shared)
+    second += jax.vmap(jnp.diag)(doubt) if structure.correlated else doubt
     removed = structure.from_rows(
         shifts.reshape(len(stretch), -1, first.shape[-1]), -trusted.reshape(len(stretch), -1)
     )

@@ -18,7 +18,7 @@ from gdajax.em.engine import Start, report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.loop import Info
 from gdajax.em.mixture import Mixture, Sharing
-from gdajax.em.problem import FLOOR, Problem, for_each_class, training_rows
+from gdajax.em.problem import Problem, for_each_class, training_rows
 from gdajax.em.starts import FromClusters, FromModel, FromPlainFit, FromResponsibilities
 from gdajax.model import Model, check_model
 from gdajax.params import Params
@@ -44,7 +44,7 @@ def fit_mixture(
     num_restarts: int = RESTARTS,
     max_steps: int = MAX_STEPS,
     tolerance: ArrayLike = TOLERANCE,
-    floor: ArrayLike = FLOOR,
+    floor: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> tuple[Mixture, Info]:
     """Fit p(x | k) = Σ_m w_km·N(μ_km, Σ_km) to each class by maximum likelihood.
@@ -69,7 +69,8 @@ def fit_mixture(
         tolerance: stop when two steps in a row each change the mean log-likelihood by less. With
             0, take exactly `max_steps`.
         floor: in no direction does a component's variance fall under this part of the pooled
-            within-class variance.
+            within-class variance. None is 1e-5 for a component that collapses, and no floor for one
+            that is merely narrow, as those of far modes are.
 
     Raises:
         ValueError: for a bad shape or option, or a bad value in concrete input. Under a
@@ -131,13 +132,7 @@ def choose_start(
         return FromPlainFit(), None
     if key is None:
         raise TypeError("k-means++ starts need a key, such as jax.random.key(0); or pass init.")
-    return FromClusters(_restart_keys(key, np.arange(restarts, dtype=np.uint32)), places), None
-
-
-@jax.jit
-def _restart_keys(key: Array, numbers: Array) -> Array:
-    # Further restarts leave the earlier ones as they were.
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+    return FromClusters(key, np.arange(restarts, dtype=np.uint32), places), None
 
 
 def _checked_model(init: Any, places: Any, rows: Rows) -> Mixture:

@@ -22,7 +22,8 @@ from gdajax.covariance import Kind
 from gdajax.em.engine import on_devices, report, single_component, solve
 from gdajax.em.expectation import Components, Design, Gaussian, Terms
 from gdajax.em.loop import Info
-from gdajax.em.problem import FLOOR, Problem, centred_chunk, training_rows
+from gdajax.em.maximization import FLOOR
+from gdajax.em.problem import Problem, centred_chunk, training_rows
 from gdajax.em.starts import FromPlainFit
 from gdajax.params import Params
 from gdajax.regularizers import Regularizer

@@ -67,13 +67,13 @@ def iterate(
     start: S,
     max_steps: int,
     tolerance: Array,
-    rounding: float,
+    rounding: Callable[[S], Array],
 ) -> Run[S]:
     """Repeat `state, terms = step(fixed, state)` until the sum of the terms settles or is NaN.
 
     `step` must close over no traced value, and None in `start` stands for a part of the state
-    that `step` only writes. A change within `rounding` counts as none, unless it reaches a new
-    height. With a tolerance of 0, every step is taken. Derivatives go through the steps taken.
+    that `step` only writes. A change within `rounding(state)` counts as none, unless it reaches a
+    new height. With a tolerance of 0, every step is taken. Derivatives go through those taken.
     """
     step = jax.jit(step)
     shapes = jax.eval_shape(step, fixed, start)
@@ -106,7 +106,7 @@ def iterate(
         change, eps = (terms - latest(run)).sum(), jnp.finfo(terms.dtype).eps
         recent = run.history[jnp.maximum(run.num_steps - 1 - jnp.arange(LONGEST_CYCLE), 0)]
         gain = (terms[None] - recent).sum(1).min()
-        small = (jnp.abs(change) < tolerance) | ((jnp.abs(change) < rounding) & (gain < eps))
+        small = (jnp.abs(change) < tolerance) | ((jnp.abs(change) < rounding(state)) & (gain < eps))
         quiet = jnp.where(small & (tolerance > 0) & (run.num_steps > 0), run.quiet + 1, 0)
         return Run(state, run.history.at[run.num_steps].set(terms), run.num_steps + 1, quiet)
 

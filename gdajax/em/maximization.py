@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
@@ -14,7 +14,7 @@ from gdajax._kernels.floors import floored_whitening
 from gdajax._pytree import pytree
 from gdajax._repair import is_singular, shrunk
 from gdajax._sample import sample_behind
-from gdajax.covariance import Covariance, Factor, StoredCovariance
+from gdajax.covariance import Covariance, Factor, StoredCovariance, Support
 from gdajax.covariance.full import FullFactor
 from gdajax.em.mixture import Sharing
 from gdajax.moments import Moments, standardised_trace
@@ -26,6 +26,11 @@ T = TypeVar("T")
 
 # A class whose variances are under 1/this of the pooled ones has a lower floor, in proportion.
 TIGHT_CLASS = 100
+FLOOR = 1e-5
+# A spread within this many roundings of a component's mean may be no spread at all.
+ROUNDINGS = 6
+# With this many rows more than a covariance needs, chance does not bring it under the floor.
+SPARE_ROWS = 6
 
 
 class Expected(NamedTuple):
@@ -39,19 +44,42 @@ class Expected(NamedTuple):
     """The factor by which parameter expansion has divided each covariance; 1 without it."""
 
 
+class Floored(NamedTuple):
+    """How each covariance stood to the floor after an M step."""
+
+    under: Bool[Array, " g"]
+    """Its estimate was under the floor."""
+    collapsed: Bool[Array, " g"]
+    """Its estimate was not accepted."""
+    exempt: Bool[Array, " g"]
+    """It has been let under the floor."""
+    blur: Float[Array, " g"]
+    """If it is sound, the rounding of its rows in its own standard deviations."""
+    factor: Factor | None
+    """The factors that were used, if any can be exempt."""
+
+
+def rows_needed(correlated: bool, support: Support) -> Array | int:
+    """The fewest rows that give a covariance which is not singular."""
+    return support.size + 1 if correlated else 2
+
+
 def repeated(tree: T, count: int) -> T:
     """Each entry of the leading axis several times in a row, so that there are `count`."""
     longer: T = jax.tree.map(lambda a: jnp.repeat(a, count // len(a), 0), tree)
     return longer
 
 
-def map_matrices(function: Any, factor: Factor) -> Factor:
-    """Apply a function to the arrays of a factor that have one entry for each matrix."""
-    own: Any = factor
-    mapped: Factor = replace(
-        jax.tree.map(function, replace(own, support=None)), support=factor.support
-    )
+def map_matrices(function: Any, *factors: Factor) -> Factor:
+    """Apply a function to the arrays of factors that have one entry for each matrix."""
+    own: Any = factors
+    arrays = jax.tree.map(function, *(replace(factor, support=None) for factor in own))
+    mapped: Factor = replace(arrays, support=factors[0].support)
     return mapped
+
+
+def _choose(flags: Bool[Array, " g"], if_true: Factor, if_false: Factor) -> Factor:
+    return map_matrices(lambda a, b: jax.vmap(jnp.where)(flags, a, b), if_true, if_false)
 
 
 @pytree
@@ -84,19 +112,26 @@ class Safeguard:
 
     Raising the eigenvalues of P⁻¹Σ to the amount maximises the likelihood under the constraint
     (Ingrassia 2004), so EM still climbs. It is idle above the floor, and free of units.
+
+    Far modes make P itself large, so a mixture's default floor yields. An estimate that stays under
+    it, though it rests on ample rows and is more than rounding, is accepted. If it collapses later,
+    it keeps its last value, since going back to the floor would lower the likelihood.
     """
 
     pooled: Factor
     amounts: Float[Array, " #k"]
     shrinks: Bool[Array, ""]
     """Whether whole classes are singular, so that `fit`'s fallback applies at every step."""
+    centres: Float[Array, "k d"] | None
+    """The class means, if the floor yields."""
 
     @classmethod
-    def of(cls, reference: Params, floor: Array) -> Self:
+    def of(cls, reference: Params, floor: Array, yields: bool) -> Self:
         shares = reference.counts / reference.counts.sum()
         covariance, support = reference.factor.covariance(), reference.factor.support
         pooled = covariance if reference.shared else covariance.pooled(shares)
-        unit = cls(pooled.factor(support)[0], floor, reference.fallback.max() > 0)
+        centres = lax.stop_gradient(reference.offsets) if yields else None
+        unit = cls(pooled.factor(support)[0], floor, reference.fallback.max() > 0, centres)
         tightness = divide(support.size, unit._traces(reference.factor))
         return replace(unit, amounts=floor * jnp.minimum(1, TIGHT_CLASS * tightness))
 
@@ -111,8 +146,57 @@ class Safeguard:
         root = pooled.cholesky().mT if isinstance(pooled, FullFactor) else self.sds[None, None]
         return (factor.whiten(root) ** 2).sum((1, 2))
 
-    def factor(self, covariance: Covariance, stretch: Array) -> tuple[Factor, Bool[Array, " g"]]:
-        """The factors, and which are held at the floor.
+    def start(self, expected: Expected) -> Floored:
+        """The state before the first M step."""
+        never, factor = jnp.zeros_like(expected.stretch, bool), None
+        if self.centres is not None:
+            covariance, support = expected.stats.covariance, self.pooled.support
+            shapes = jax.eval_shape(lambda: covariance.factor(support)[0])
+            factor = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return Floored(never, never, never, jnp.zeros_like(expected.stretch), factor)
+
+    def factor(
+        self, covariance: Covariance, expected: Expected, evidence: Moments, before: Floored
+    ) -> tuple[Factor, Floored]:
+        """The factors to use. `evidence` is the textbook estimate, with the shrinkage it got."""
+        plain, inflation = covariance.factor(self.pooled.support)
+        raised, under = self._raised(covariance, expected.stretch, plain, inflation)
+        if before.factor is None:
+            return raised, before._replace(under=under, collapsed=under)
+        # On the way to a collapse, an estimate passes through values that look sound. A step at the
+        # floor sheds the rows that it was leaving, and so tells the two cases apart.
+        sound, blur = self._is_sound(plain, inflation, expected.stats.offsets, evidence)
+        accepted = under & before.under & sound
+        exempt = accepted | (under & before.exempt)
+        factor = _choose(accepted, plain, _choose(exempt, before.factor, raised))
+        return factor, Floored(under, under & ~accepted, exempt, jnp.where(sound, blur, 0), factor)
+
+    def _is_sound(
+        self, factor: Factor, inflation: Array, offsets: Array, evidence: Moments
+    ) -> tuple[Bool[Array, " g"], Float[Array, " g"]]:
+        """Whether each covariance rests on ample rows and is more than rounding, and its blur."""
+        assert self.centres is not None
+        factor, offsets, evidence = lax.stop_gradient((factor, offsets, evidence))
+        sizes = jnp.maximum(abs(offsets) / 2, abs(offsets - repeated(self.centres, len(offsets))))
+        sizes = sizes.reshape(len(inflation), -1, sizes.shape[1]).max(1)
+        rounding = ROUNDINGS * jnp.finfo(sizes.dtype).eps * sizes[:, None]
+        if isinstance(factor, FullFactor):
+            errors = factor.whitening * rounding
+        else:
+            errors = factor.whiten(rounding)
+        blur = jnp.sqrt((errors**2).sum(1).max(1)) / ROUNDINGS
+        resolved = (ROUNDINGS * blur < 1) & (inflation * FLOOR < 1)
+        # A regularizer can lend a spread to a column that has none in any component.
+        spread = sqrt(evidence.pooled().variances()) > rounding[:, 0]
+        resolved &= (spread | ~factor.support.kept[None]).all(1)
+        needed = rows_needed(evidence.covariance.correlated, factor.support) + SPARE_ROWS
+        ample = (evidence.by_group(evidence.rows) >= needed) | (evidence.shrinkage > 0)
+        return resolved & ample, blur
+
+    def _raised(
+        self, covariance: Covariance, stretch: Array, plain: Factor, inflation: Array
+    ) -> tuple[Factor, Bool[Array, " g"]]:
+        """The factors under the constraint, and which of them it binds.
 
         Parameter expansion is undone for those, since it does not climb under the constraint.
         """
@@ -125,7 +209,6 @@ class Safeguard:
             raised = jnp.maximum(variances * jnp.where(low, stretch, 1)[:, None], least)
             return covariance.from_products(raised).factor(support)[0], low
 
-        plain, inflation = covariance.factor(support)
         assert isinstance(plain, FullFactor)
 
         def raise_eigenvalues() -> tuple[Array, Array]:
@@ -164,9 +247,13 @@ def _by_class(stats: Stats, num_classes: int) -> Stats:
 
 
 def maximize(
-    expected: Expected, safeguard: Safeguard, regularizer: Regularized | None, shared: Sharing
-) -> tuple[Params, Bool[Array, " g"], Float[Array, " d"]]:
-    """The components, which covariances are at the floor, and the `scale` of their `Moments`.
+    expected: Expected,
+    safeguard: Safeguard,
+    regularizer: Regularized | None,
+    shared: Sharing,
+    before: Floored,
+) -> tuple[Params, Floored, Float[Array, " d"]]:
+    """The components, how they stand to the floor, and the `scale` of their `Moments`.
 
     The prior of the components is their share of all rows.
     """
@@ -191,11 +278,13 @@ def maximize(
         lambda: shrunk(moments, safeguard.shrinks),
         lambda: (moments.covariance, jnp.zeros_like(moments.shrinkage)),
     )
-    factor, low = safeguard.factor(estimate, expected.stretch)
+    textbook = Moments.of(grouped, unbiased=False)
+    evidence = textbook.replace(shrinkage=moments.shrinkage + fallback)
+    factor, floored = safeguard.factor(estimate, expected, evidence, before)
     if shared == "class":
         factor = map_matrices(lambda array: repeated(array, count), factor)
     rule = regularizer and regularizer.regularizer
-    sample = sample_behind(Moments.of(grouped, unbiased=False), moments, rule, fallback)
+    sample = sample_behind(textbook, moments, rule, fallback)
     params = Params(
         stats.origin,
         offsets,
@@ -209,4 +298,4 @@ def maximize(
         stats.kind,
         stats.shared,
     )
-    return params, low, moments.scale
+    return params, floored, moments.scale

@@ -16,7 +16,7 @@ from gdajax._pytree import is_traced, pytree, static
 from gdajax._repair import shrunk
 from gdajax._rows import Chunk, Rows, class_numbers
 from gdajax.covariance import Kind, LowRank, structure_of
-from gdajax.em.maximization import Regularized
+from gdajax.em.maximization import FLOOR, Regularized
 from gdajax.em.mixture import Sharing
 from gdajax.estimation import FromRows, estimate_checked
 from gdajax.model import check_class_prior
@@ -28,8 +28,6 @@ from gdajax.stats import Stats, summarize_rows
 
 Summarize = Callable[[Rows, Kind, bool, Hashable | None], Stats]
 """From rows to the statistics of one Gaussian for each class, as `summarize_rows` goes."""
-
-FLOOR = 1e-5
 
 
 def _where(mask: AnyArray, a: Any, b: Any) -> AnyArray:
@@ -98,6 +96,8 @@ class Problem:
     regularizer: Regularized | None
     floor: ArrayLike
     tolerance: ArrayLike
+    yields: bool = static()
+    """Whether the floor is a mixture's default, which a sound covariance may go under."""
     max_steps: int = static()
     shared: Sharing = static()
     incomplete: bool = static()
@@ -118,7 +118,7 @@ class Problem:
         shared: Sharing,
         class_prior: Data | None,
         regularizer: Regularizer | None,
-        floor: ArrayLike,
+        floor: ArrayLike | None,
         tolerance: ArrayLike,
         max_steps: int,
         axis_name: Hashable | None,
@@ -131,6 +131,7 @@ class Problem:
             raise ValueError("EM fits take covariance='full', 'diagonal' or 'spherical'.")
         shared = shared if shared == "class" else check_flag(shared, "shared, unless 'class',")
         max_steps, width = check_count(max_steps, "max_steps"), rows.x.shape[1]
+        yields, floor = floor is None, FLOOR if floor is None else floor
         floor = _number(floor, "floor", "between 0 and 1", lambda v: (v > 0) & (v < 1))
         tolerance = _number(tolerance, "tolerance", "not negative", lambda v: v >= 0)
         prior = check_class_prior(class_prior, rows.num_classes)
@@ -168,8 +169,8 @@ class Problem:
             rows = replace(rows, y=labels)
         stats, reference = plain_fit(rows, prior, regularized)
         chunk = centred_chunk(rows) if incomplete else rows.whole()
-        options = prior, regularized, floor, tolerance, max_steps, shared, incomplete, axis_name
-        return cls(chunk, labeled, stats, reference, *options)
+        options = floor, tolerance, yields, max_steps, shared, incomplete, axis_name
+        return cls(chunk, labeled, stats, reference, prior, regularized, *options)
 
 
 def centred_chunk(rows: Rows) -> Chunk:

@@ -14,7 +14,7 @@ from gdajax.em.expectation import Gaussian
 from gdajax.em.fitting import MAX_STEPS, RESTARTS, TOLERANCE, choose_start
 from gdajax.em.loop import Info
 from gdajax.em.mixture import Mixture, class_parameters
-from gdajax.em.problem import FLOOR, Problem, training_rows
+from gdajax.em.problem import Problem, training_rows
 
 
 class Selection(NamedTuple):
@@ -68,7 +68,7 @@ def select_mixture(
         "shared": False,
         "class_prior": None,
         "regularizer": None,
-        "floor": FLOOR,
+        "floor": None,
         "tolerance": TOLERANCE,
         "max_steps": MAX_STEPS,
     }

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gdajax._arrays import AnyArray
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.kmeans import kmeans, weighted_means
 from gdajax._pytree import pytree
@@ -15,6 +17,9 @@ from gdajax.em.maximization import Expected, repeated
 from gdajax.em.mixture import Mixture
 from gdajax.em.problem import Problem
 
+# Under this value of the measure in `_has_modes`, a column is less even than a uniform one.
+MODES_UNDER = 0.7
+
 
 @pytree
 class FromPlainFit:
@@ -22,7 +27,7 @@ class FromPlainFit:
 
     restarts = None
 
-    def __call__(self, problem: Problem, design: Design, key: None, shares: None) -> Expected:
+    def __call__(self, problem: Problem, design: Design, run: None, shares: None) -> Expected:
         ones = jnp.ones_like(problem.stats.covariance.variances()[:, 0])
         return Expected(problem.stats, -ones if design.needs_fourth else None, ones)
 
@@ -42,7 +47,7 @@ class FromResponsibilities:
 
     restarts = None
 
-    def __call__(self, problem: Problem, design: Design, key: None, shares: Array) -> Expected:
+    def __call__(self, problem: Problem, design: Design, run: None, shares: Array) -> Expected:
         blocks = design.blocks
         shares = jnp.where(self.places[blocks.classes, :, None], shares, 0)
         sums = shares.sum(1, keepdims=True)
@@ -51,15 +56,34 @@ class FromResponsibilities:
         return _from_shares(jnp.where(valid, shares / jnp.where(valid, sums, 1), otherwise), design)
 
 
+def _has_modes(design: Design) -> Bool[Array, "k d"]:
+    """Whether a column's values in a class gather about a few points.
+
+    Kurtosis − skewness² − 1 is 0 for two points, 0.5 for three in a row and 2 for a Gaussian.
+    """
+    blocks = lax.stop_gradient(design.blocks)
+    x, weights = blocks.x * divide(1, design.sds)[None, :, None], blocks.weights[:, None]
+    sums = design.class_sums(jnp.stack([(weights * x**n).sum(-1) for n in (0, 2, 3, 4)], 1))
+    second, third, fourth = jnp.unstack(divide(sums[:, 1:], sums[:, :1]), axis=1)
+    return fourth * second - third**2 < (1 + MODES_UNDER) * second**3
+
+
 @pytree
 class FromClusters:
     """k-means on the standardised rows of each class."""
 
-    restarts: Array
+    key: Array
+    restarts: AnyArray
     places: Bool[Array, "k m"]
 
-    def __call__(self, problem: Problem, design: Design, key: Array, shares: None) -> Expected:
-        clusters = kmeans(key, design.blocks, divide(1, design.sds), self.places, design.axes)
+    def __call__(self, problem: Problem, design: Design, run: Array, shares: None) -> Expected:
+        # Standardised, a column of distinct modes is lost among many others. Every second run
+        # lets it outweigh them all.
+        emphasis = jnp.where(_has_modes(design) & (run % 2 == 1), 2 * len(design.sds) ** 0.5, 1)
+        scales = emphasis * divide(1, design.sds)[None]
+        # Further restarts leave the earlier ones as they were.
+        key = jax.random.fold_in(self.key, run)
+        clusters = kmeans(key, design.blocks, scales, self.places, design.axes)
         expected = _from_shares(clusters, design)
         # Pseudo-rows of the whole class keep a small cluster from starting out collapsed.
         stats, whole = expected.stats, problem.stats.covariance
@@ -80,7 +104,7 @@ class FromModel:
 
     restarts = None
 
-    def __call__(self, problem: Problem, design: Design, key: None, shares: None) -> Expected:
+    def __call__(self, problem: Problem, design: Design, run: None, shares: None) -> Expected:
         params, counts = self.model.components, problem.reference.counts
         # A class that the model lacks starts as one component.
         mixing = jnp.where(self.places, self.model.mixing, 0)

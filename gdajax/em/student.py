@@ -30,8 +30,9 @@ from gdajax.em.expectation import (
     divide_rows,
 )
 from gdajax.em.loop import Info
+from gdajax.em.maximization import FLOOR
 from gdajax.em.mixture import Sharing
-from gdajax.em.problem import FLOOR, Problem, training_rows
+from gdajax.em.problem import Problem, training_rows
 from gdajax.em.starts import FromPlainFit
 from gdajax.regularizers import Regularizer
 from gdajax.stats import Stats, summarize_rows

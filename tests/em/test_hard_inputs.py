@@ -138,6 +138,31 @@ def test_far_modes_keep_their_own_width(dtype):
     close(np.sort(model.variances[..., :3], 1), expected, 1e-4)
 
 
+def test_modes_at_any_distance_are_no_collapse(dtype):
+    for gap in 800, 1e5 if dtype == np.float32 else 1e12:
+        x = two_modes(gap=gap)[0]
+        model, info = mixture(beside(0.0, x))
+        assert info.converged and not info.collapsed.any() and climbs(info, 1e-3)
+        expected = [[x[(k == Y) & (m == MODES)].var(0) for m in (0, 1)] for k in range(3)]
+        close(np.sort(model.variances[..., :3], 1), np.sort(expected, 1), 0, 0.01)
+
+
+def test_far_modes_are_found_among_many_columns_and_selected():
+    rng, y = np.random.default_rng(0), np.arange(4000) % 2
+    x = rng.normal(size=(4000, 20))
+    x[:, 0] += 400 * rng.choice([-1, 1], 4000) + 4 * y
+    model, choice = gda.select_mixture(KEY, x[:2000], y[:2000], candidates=(1, 2))
+    assert choice.num_components == (2, 2) and climbs(choice.fit, 1e-6)
+    assert np.mean(gda.predict(model, x[2000:]) == y[2000:]) > 0.96
+
+
+def test_a_stated_floor_does_not_yield():
+    x = base_data()[0] + 800 * MODES[:, None] * [1, 0, 0]
+    with pytest.warns(gda.CollapseWarning):
+        model, _ = gda.fit_mixture(None, x, Y, num_components=2, init=MODES, floor=0.01)
+    close(model.variances[..., 0] / x[:, 0].reshape(3, 40).var(1).mean(), 0.01, 0, 1e-4)
+
+
 def test_a_column_that_is_always_missing_is_dropped(dtype):
     model, _ = incomplete(beside(np.nan))
     close(gda.predict_proba(model, BASE), posterior(incomplete, BASE), bound(dtype))

@@ -4,7 +4,7 @@ JAX's incomplete beta and gamma functions subtract log-gammas, and in float32 no
 difference once there are a million degrees of freedom.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def _f_tail(f: Array, a: Array, b: Array) -> Array:
     x, gap = jnp.where(other, y, x), jnp.where(other, -gap, gap)
     eps = float(jnp.finfo(f.dtype).eps)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         m, value, upper, lower, moving = state
         part = m * ((b - m) * x / (a + 2 * m - 1))
         numerator = (a + m - 1) / (a + 2 * m - 1) * ((a + b + m - 1) * x) * part

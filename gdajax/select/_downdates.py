@@ -1,8 +1,8 @@
 """Leave-one-out from the statistics: the removal of a row, and refits for any kind of model.
 
-A row of weight w gives up t = min(w, 1), so an integer weight acts as that many rows. If its class
-has weight N and its residual is r, the row then lies at N/(N − t)·r from the class mean, and the
-scatter loses t·N/(N − t)·r·rᵀ.
+A row leaves with all its weight w, since a copy that stayed behind would vouch for it. If its class
+has weight N and its residual is r, the row then lies at N/(N − w)·r from the class mean, and the
+scatter loses w·N/(N − w)·r·rᵀ.
 """
 
 import functools
@@ -15,12 +15,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._arrays import float_type
+from gdajax._arrays import float_type, on_host
 from gdajax._kernels.arithmetic import divide, poison
 from gdajax._kernels.control import branch
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced, pytree, static
-from gdajax._rows import Chunk, Rows
+from gdajax._rows import Chunk, Rows, class_numbers
 from gdajax._subspaces import is_wide
 from gdajax.covariance import Kind, structure_of
 from gdajax.estimation import estimate
@@ -46,13 +46,15 @@ class Sample:
     y: Int[Array, " n"]
     weights: Float[Array, " n"] | None
     num_classes: int = static()
+    uneven: bool = static()
+    """Whether a row may be `dominant`. If none is, the work for such rows need not be compiled."""
 
     @classmethod
     def of(cls, rows: Rows) -> "Sample":
         if rows.y.ndim != 1:
             raise ValueError("Leaving rows out needs labels y of shape (n,), not responsibilities.")
         chunk = rows.whole()
-        return cls(chunk.x, chunk.y, chunk.weights, rows.num_classes)
+        return cls(chunk.x, chunk.y, chunk.weights, rows.num_classes, _is_uneven(rows))
 
     def chunk(self) -> Chunk:
         return Chunk(self.x, self.y, self.weights, None, None, self.num_classes, None)
@@ -79,11 +81,31 @@ class Sample:
         return Stats(Origin(zero, zero), parts, mean_weight, offsets, covariance, "spherical", True)
 
     def without(self, row: Array) -> "Sample":
-        weights = self.memberships()[1]
-        return replace(self, weights=weights.at[row].add(-jnp.minimum(weights[row], 1)))
+        return replace(self, weights=self.memberships()[1].at[row].set(0))
+
+    def accompanied(self) -> Bool[Array, " n"]:
+        """The rows whose class has another row."""
+        labels, weights = self.memberships()
+        live = (weights != 0).astype(jnp.int32)
+        return jax.ops.segment_sum(live, labels, self.num_classes)[labels] > live
+
+    def dominant(self) -> Bool[Array, " n"]:
+        """The rows that so outweigh the rest of their class that no downdate can recover it."""
+        if not self.uneven:
+            return jnp.zeros(len(self.y), bool)
+        labels, weights = self.memberships()
+        return (weights > (1 - LEAST_REMAINDER) * self.sizes().counts[labels]) & self.accompanied()
 
     def is_wide(self) -> bool:
         return is_wide(Rows(self.x, self.y, self.weights, self.num_classes, None))
+
+
+def _is_uneven(rows: Rows) -> bool:
+    if rows.weights is None or not (on_host(rows.weights) and on_host(rows.y)):
+        return rows.weights is not None
+    labels = class_numbers(np.asarray(rows.y), rows.num_classes) + 1
+    weights = np.asarray(rows.weights, float)
+    return bool((weights > 0.9 * np.bincount(labels, weights)[labels]).any())
 
 
 def held_prior(stats: Stats, class_prior: Array | None) -> Float[Array, " k"]:
@@ -97,7 +119,7 @@ class Removal(NamedTuple):
 
     own: Bool[Array, " k"]
     stretch: Array
-    """N/(N − t), or 0 if the class is left empty."""
+    """N/(N − w), or 0 if the class is left empty."""
     loss: Array
     """The multiple of r·rᵀ that the scatter loses."""
     stats: Stats
@@ -105,17 +127,16 @@ class Removal(NamedTuple):
 
     @classmethod
     def of(cls, stats: Stats, label: Array, weight: Array) -> "Removal":
-        own, unit = jnp.arange(len(stats.offsets)) == label, jnp.minimum(weight, 1)
-        left = stats.counts[label] - unit
+        own, left = jnp.arange(len(stats.offsets)) == label, stats.counts[label] - weight
         stretch = divide(stats.counts[label], left)
-        mean_weight = stats.mean_weight[label] * stretch - (2 * weight - unit) * divide(unit, left)
+        mean_weight = stats.mean_weight[label] * stretch - weight * divide(weight, left)
         counts = jnp.where(own, left, stats.counts)
         after = replace(
             stats,
             count_parts=jnp.stack([counts, jnp.zeros_like(counts)]),
-            mean_weight=jnp.where(own, mean_weight, stats.mean_weight),
+            mean_weight=jnp.where(own, jnp.maximum(mean_weight, 0), stats.mean_weight),
         )
-        return cls(own, stretch, unit * stretch, after)
+        return cls(own, stretch, weight * stretch, after)
 
     def divisors(self, unbiased: bool) -> Float[Array, " k"]:
         return Moments.of(self.stats, unbiased=unbiased).divisors
@@ -200,7 +221,7 @@ def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
     labels, weights = sample.memberships()
     from_rows = rule.correlated and sample.is_wide()
     stats = sample.sizes() if from_rows else sample.stats(rule.kind, rule.shared)
-    prior = held_prior(stats, rule.class_prior)
+    prior, dominant = held_prior(stats, rule.class_prior), sample.dominant()
 
     def refit(row: Array) -> Array:
         rest = sample.without(row)
@@ -210,7 +231,8 @@ def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
             without, remainder = downdate(stats, sample.x[row], labels[row], weights[row])
             # What is left may be singular, and the test for that needs nearly every digit.
             afresh = functools.partial(rest.stats, rule.kind, rule.shared)
-            model = rule.estimate(branch(remainder < 0.5, afresh, lambda: without), prior)
+            cancels = (remainder < 0.5) | dominant[row]
+            model = rule.estimate(branch(cancels, afresh, lambda: without), prior)
         return log_posterior(model, sample.x[row])
 
     @jax.checkpoint

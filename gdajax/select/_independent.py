@@ -76,7 +76,8 @@ def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k
         )
 
     rows = sample.x, *sample.memberships()
-    return log_softmax(map_each_row(one_row, rows, 8 * stats.offsets.size))
+    log_p = log_softmax(map_each_row(one_row, rows, 8 * stats.offsets.size))
+    return jnp.where(sample.dominant()[:, None], jnp.nan, log_p)
 
 
 def loo_independent(sample: Sample, rule: Rule) -> Float[Array, "n k"]:

@@ -19,6 +19,7 @@ from jaxtyping import Bool, Float
 
 from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
 from gdajax._kernels.cholesky import singular_below
+from gdajax._kernels.control import branch
 from gdajax._kernels.loops import map_each_row
 from gdajax._kernels.spectral import eigenpairs
 from gdajax.moments import Moments
@@ -180,13 +181,23 @@ def by_spectra(
         scores: Array = lax.map(for_blend, blends)
         return scores
 
-    if not (standardize and restandardises(len(sample.x), sample.x.shape[1], sample.num_classes)):
-        frame = _frame(sample, standardize, shared, unbiased)
-        return score(frame, (frame.rows, labels, weights))
-
     def alone(row: Array) -> Array:
         frame = _frame(sample.without(row), standardize, shared, unbiased)
         own = frame.rows[row][None], labels[row][None], jnp.zeros_like(weights[:1])
         return score(frame, own)[:, :, 0]
 
-    return jnp.moveaxis(lax.map(alone, jnp.arange(len(labels))), 0, 2)
+    if standardize and restandardises(len(sample.x), sample.x.shape[1], sample.num_classes):
+        return jnp.moveaxis(lax.map(alone, jnp.arange(len(labels))), 0, 2)
+    frame = _frame(sample, standardize, shared, unbiased)
+    log_p, dominant = score(frame, (frame.rows, labels, weights)), sample.dominant()
+
+    def redo(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        log_p, waiting = state
+        row = waiting.argmax()
+        own = log_p[:, :, row]
+        own = branch(waiting, lambda: jnp.where(waiting[row], alone(row), own), lambda: own)
+        return log_p.at[:, :, row].set(own), waiting.at[row].set(False)
+
+    if sample.uneven:  # A class has one dominant row at most.
+        log_p, _ = lax.fori_loop(0, sample.num_classes, redo, (log_p, dominant))
+    return log_p

@@ -1,12 +1,12 @@
 """One call that chooses among the kinds and the regularizers."""
 
+import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._arrays import Data, check_flag
@@ -18,21 +18,26 @@ from gdajax.model import check_class_prior
 from gdajax.params import Params
 from gdajax.regularizers import Friedman, ShrunkenCentroids
 from gdajax.select._downdates import Rule, Sample
-from gdajax.select._independent import centroid_thresholds, loo_centroid_path, loo_independent
+from gdajax.select._independent import centroid_thresholds, loo_independent
 from gdajax.select._tables import format_table
-from gdajax.select.leave_one_out import POOLING, loo_friedman_grid, loo_log_posterior
+from gdajax.select.leave_one_out import POOLING, loo_log_posterior
 from gdajax.select.tuning import (
     SCORES,
+    Measured,
+    Metric,
     Score,
     choose,
+    comparable,
     friedman_strengths,
+    measure,
+    measure_centroids,
+    measure_friedman,
     metric_of,
-    score_candidates,
 )
 
 Options = dict[str, Any]
-Candidate = tuple[str, Options, NDArray[Any] | Array]
-"""A name, options for `fit`, and leave-one-out log-posteriors."""
+Candidate = tuple[str, Options]
+"""A name, and options for `fit`."""
 
 # Strongly correlated features want little shrinkage, so the grid is dense near 0.
 FINE_SHRINKAGE = (0.0, 0.01, 0.04, 0.1, 0.25, 0.5, 0.75, 1.0)
@@ -70,34 +75,40 @@ def _options(covariance: str, shared: bool, regularizer: Any = None) -> Options:
     return {"covariance": covariance, "shared": shared, "regularizer": regularizer}
 
 
-def _friedman_candidates(x: Data, y: Data, common: Options) -> Iterator[Candidate]:
-    log_p = np.asarray(loo_friedman_grid(x, y, shrinkage=FINE_SHRINKAGE, **common))
-    strengths = np.asarray(friedman_strengths(np.array(POOLING), np.array(FINE_SHRINKAGE)))
-    for i, j in sorted(np.ndindex(strengths.shape), key=lambda at: -strengths[at]):
-        pooling, shrinkage = POOLING[i], FINE_SHRINKAGE[j]
-        if shrinkage == 0 and pooling in (0, 1):
-            yield "LDA" if pooling else "QDA", _options("full", pooling == 1), log_p[i, j]
-        else:
-            options = _options("full", pooling == 1, Friedman(pooling, shrinkage))
-            yield f"Friedman({pooling:g}, {shrinkage:g})", options, log_p[i, j]
+def _friedman_candidate(pooling: float, shrinkage: float) -> Candidate:
+    if shrinkage == 0 and pooling in (0, 1):
+        return "LDA" if pooling else "QDA", _options("full", pooling == 1)
+    options = _options("full", pooling == 1, Friedman(pooling, shrinkage))
+    return f"Friedman({pooling:g}, {shrinkage:g})", options
 
 
-def _default_candidates(x: Data, y: Data, sample: Sample, common: Options) -> Iterator[Candidate]:
-    """The candidates from the most regularised to the least."""
-    full = list(_friedman_candidates(x, y, common))  # This also raises for bad values.
+def _default_candidates(
+    x: Data, y: Data, sample: Sample, common: Options, metrics: tuple[Metric, ...]
+) -> tuple[list[Candidate], list[Measured], NDArray[Any]]:
+    """The candidates, their scores, and their order from the most regularised to the least."""
+    grids = np.array(POOLING), np.array(FINE_SHRINKAGE)
+    full = measure_friedman(x, y, sample, grids, metrics, **common)  # It raises for bad values.
     prior, unbiased = common["class_prior"], common["unbiased"]
     rule = Rule(prior, None, "diagonal", True, unbiased)
     # Rounded thresholds make a name that gives the very same model when it is typed in.
     exact = np.asarray(centroid_thresholds(sample, rule, NUM_THRESHOLDS))
     thresholds = [float(f"{threshold:.3g}") for threshold in exact[::-1]]
-    path = np.asarray(loo_centroid_path(sample, rule, np.array(thresholds)))
-    for threshold, log_p in dict(zip(thresholds, path, strict=True)).items():
-        options = _options("diagonal", True, ShrunkenCentroids(threshold))
-        yield f"ShrunkenCentroids({threshold:g})", options, log_p
+    parts = measure_centroids(sample, rule, np.array(thresholds), metrics)
+    tried = [
+        (
+            f"ShrunkenCentroids({threshold:g})",
+            _options("diagonal", True, ShrunkenCentroids(threshold)),
+        )
+        for threshold in thresholds
+    ]
     for name, (kind, shared) in _INDEPENDENT_KINDS.items():
         rule = Rule(prior, None, kind, shared, unbiased)  # type: ignore[arg-type]
-        yield name, _options(kind, shared), loo_independent(sample, rule)
-    yield from full
+        parts.append(measure(loo_independent(sample, rule), sample, prior, metrics))
+        tried.append((name, _options(kind, shared)))
+    distinct = list({name: at for at, (name, _) in enumerate(tried)}.values())
+    by_strength = len(tried) + np.argsort(-friedman_strengths(*grids).ravel(), kind="stable")
+    tried += [_friedman_candidate(*pair) for pair in itertools.product(POOLING, FINE_SHRINKAGE)]
+    return tried, parts + full, np.r_[distinct, by_strength]
 
 
 def best(
@@ -135,25 +146,28 @@ def best(
     sample, prior = Sample.of(rows), check_class_prior(class_prior, rows.num_classes)
     common: Options = {"num_classes": rows.num_classes, "class_prior": prior, "weights": weights}
     common["unbiased"] = check_flag(unbiased, "unbiased")
+    metrics = SCORES | ({"score": metric} if callable(score) else {})
+    functions = tuple(metrics.values())
     if candidates is None:
-        tried = list(_default_candidates(x, y, sample, common))
+        tried, parts, ranks = _default_candidates(x, y, sample, common, functions)
     elif not isinstance(candidates, Mapping) or not candidates:
         raise TypeError('candidates must map names to options, as {"lda": {"shared": True}} does.')
     else:
+        tried = [(name, dict(options)) for name, options in candidates.items()]
+        ranks = np.arange(len(tried))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FallbackWarning)  # The winner warns when it is fitted.
-            tried = [
-                (name, dict(options), loo_log_posterior(x, y, **(common | options)))
-                for name, options in candidates.items()
+            parts = [
+                measure(loo_log_posterior(x, y, **(common | options)), sample, prior, functions)
+                for _, options in tried
             ]
 
-    metrics = SCORES | ({"score": metric} if callable(score) else {})
-    log_p = np.stack([candidate[2] for candidate in tried])
-    scores = np.asarray(score_candidates(log_p, sample, prior, tuple(metrics.values())))
-    deciding = scores[list(metrics.values()).index(metric)]
-    winner = int(choose(deciding, -np.arange(len(tried), dtype=np.float32)))
+    scores, chance = map(np.asarray, comparable(parts))
+    tried, scores, used = [tried[i] for i in ranks], scores[:, ranks], functions.index(metric)
+    deciding = scores[used]
+    winner = int(choose(deciding, -np.arange(len(tried), dtype=np.float32), chance[used]))
     order = [winner, *(i for i in np.argsort(deciding, kind="stable") if i != winner)]
     table = {"model": np.array([candidate[0] for candidate in tried])[order]}
     table |= dict(zip(metrics, scores[:, order], strict=True))
-    name, options, _ = tried[winner]
+    name, options = tried[winner]
     return fit(x, y, **(common | options)), Selection(name, options, table)

@@ -70,8 +70,7 @@ def loo_log_posterior(
     deviations by which a regularizer standardises, unless the data is short and wide. A row whose
     removal leaves a covariance singular gets a fit of its own.
 
-    A row gives up one unit of its weight, or all that it has, so integer weights act as repeats.
-    The only row of a class gets probability 0 for that class.
+    A row leaves with all its weight. The only row of a class gets probability 0 for that class.
 
     `LowRank`, and a full covariance with any other regularizer than `Friedman`, `Ridge`, `OAS` or
     `LedoitWolf`, cost a factorisation for each row.
@@ -164,7 +163,8 @@ def _by_distances(distances: Array, sample: Sample, params: Params, unbiased: bo
         scores = log(params.class_prior) - 0.5 * terms
         return jnp.where(singular, jnp.nan, jnp.where(removal.stats.counts == 0, -jnp.inf, scores))
 
-    return log_softmax(jax.vmap(one_row)(distances, *sample.memberships()))
+    log_p = log_softmax(jax.vmap(one_row)(distances, *sample.memberships()))
+    return jnp.where(sample.dominant()[:, None], jnp.nan, log_p)
 
 
 def _one_setting(

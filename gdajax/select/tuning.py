@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float
 
 from gdajax._arrays import AnyArray, Data, check_count, check_flag
-from gdajax._kernels.arithmetic import divide
+from gdajax._kernels.arithmetic import divide, log
+from gdajax._kernels.loops import even_chunks, map_each_row
+from gdajax._pytree import is_traced
 from gdajax._rows import Rows
 from gdajax.fitting import fit
 from gdajax.metrics import brier_score, error_rate, log_loss
@@ -25,8 +28,10 @@ Metric: TypeAlias = Callable[..., Array]
 Score: TypeAlias = Literal["brier", "log_loss", "error"] | Metric
 SCORES: dict[str, Metric] = {"brier": brier_score, "log_loss": log_loss, "error": error_rate}
 
-# Scores this close to the least, in units of 1 + that score, tie with it.
+# A score ties with the least if it gives up under this part of the least's gain over chance.
 TIE = 1e-6
+# The most log-posteriors that are held at once.
+MOST_HELD = 2**23
 
 
 class FriedmanTuning(NamedTuple):
@@ -62,39 +67,99 @@ def metric_of(score: Score) -> Metric:
     return SCORES[score]
 
 
+class Measured(NamedTuple):
+    """Some candidates' scores, each over the rows that it could score."""
+
+    scores: Float[Array, "c metrics"]
+    scored: Bool[Array, "c n"]
+    """Of the rows that say something about the choice."""
+    chance: Float[Array, " metrics"]
+    """The scores of predicting the prior."""
+
+
 @jax.jit(static_argnums=3)
-def score_candidates(
-    log_p: Float[Array, "c n k"],
+def measure(
+    log_p: Float[Array, "*c n k"],
     sample: Sample,
     class_prior: Array | None,
     metrics: tuple[Metric, ...],
-) -> Float[Array, "metrics c"]:
+) -> Measured:
     """Each candidate's scores, with the classes weighted as the prior has them.
 
-    Rows that say nothing about the choice are left out: the only row of a class, and a row that no
-    candidate can score. A candidate that cannot score any other row gets NaN.
+    The only row of a class says nothing about the choice, and is left out.
     """
     (labels, weights), sizes = sample.memberships(), sample.sizes()
-    unscored = jnp.isnan(log_p).any(-1)
-    telling = (sizes.counts[labels] > jnp.minimum(weights, 1)) & ~unscored.all(0)
-    factors = divide(held_prior(sizes, class_prior), sizes.counts)
-    weights = jnp.where(telling, weights * factors[labels], 0)
+    prior, log_p = held_prior(sizes, class_prior), log_p.reshape(-1, *log_p.shape[-2:])
+    weights = jnp.where(sample.accompanied(), weights * divide(prior, sizes.counts)[labels], 0)
 
-    def measure(one: Array) -> Array:
-        one = jnp.where(weights[:, None] == 0, -float(np.log(sample.num_classes)), one)
-        values = jnp.stack([metric(one, labels, weights=weights) for metric in metrics])
-        return jnp.where(jnp.isnan(one).any(), jnp.nan, values)
+    def of_one(index: Array) -> tuple[Array, Array]:
+        one = jnp.where(index < len(log_p), log_p[index % len(log_p)], log(prior)[None])
+        scored = (weights != 0) & ~jnp.isnan(one).any(-1)
+        one = jnp.where(scored[:, None], one, -float(np.log(sample.num_classes)))
+        values = [metric(one, labels, weights=jnp.where(scored, weights, 0)) for metric in metrics]
+        return jnp.stack(values).astype(one.dtype), scored
 
-    scores: Array = jax.vmap(measure, out_axes=1)(log_p)
-    return scores
+    scores, scored = map_each_row(of_one, jnp.arange(len(log_p) + 1), 2 * log_p[0].size)
+    return Measured(scores[:-1], scored[:-1], scores[-1])
 
 
 @jax.jit
-def choose(scores: Float[Array, " c"], strengths: Array) -> Array:
+def comparable(parts: list[Measured]) -> tuple[Float[Array, "metrics c"], Float[Array, " metrics"]]:
+    """The scores of all candidates, and of chance. One that lacks a row that another has is NaN."""
+    scores, scored = (jnp.concatenate([part[i] for part in parts]) for i in range(2))
+    complete = (scored == scored.any(0, keepdims=True)).all(1)
+    return jnp.where(complete[None], scores.T, jnp.nan), parts[0].chance
+
+
+def in_parts(grid: AnyArray, entries: int) -> list[AnyArray]:
+    """Stretches of a grid whose posteriors, at `entries` for each setting, take little memory."""
+    size = even_chunks(len(grid), MOST_HELD // entries)[1]
+    return [grid] if size >= len(grid) else [grid[i : i + size] for i in range(0, len(grid), size)]
+
+
+@jax.jit
+def choose(scores: Float[Array, " c"], strengths: Array, chance: ArrayLike) -> Array:
     """The position of the least score. Among ties, it is that of the greatest strength."""
     scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
-    tied = scores <= scores.min() + TIE * (1 + jnp.abs(scores.min()))
+    least = scores.min()
+    gain = jnp.nan_to_num(jnp.abs(chance - least), posinf=0)
+    tied = scores <= least + TIE * gain + 8 * jnp.finfo(scores.dtype).eps * jnp.abs(least)
     return jnp.where(tied, strengths, -jnp.inf).argmax()
+
+
+def measure_friedman(
+    x: Data,
+    y: Data,
+    sample: Sample,
+    grids: tuple[AnyArray, AnyArray],
+    metrics: tuple[Metric, ...],
+    **options: Any,
+) -> list[Measured]:
+    """The scores of every pair, with λ varying slowest. The options are `loo_friedman_grid`'s."""
+    entries, parts = len(sample.x) * sample.num_classes, []
+    for pooling in in_parts(grids[0], len(grids[1]) * entries):
+        for shrinkage in in_parts(grids[1], entries):
+            log_p = loo_friedman_grid(x, y, pooling=pooling, shrinkage=shrinkage, **options)
+            parts.append(_measure_now(log_p, sample, options["class_prior"], metrics))
+    return parts
+
+
+def measure_centroids(
+    sample: Sample, rule: Rule, thresholds: AnyArray, metrics: tuple[Metric, ...]
+) -> list[Measured]:
+    """The scores of every threshold."""
+    return [
+        _measure_now(loo_centroid_path(sample, rule, part), sample, rule.class_prior, metrics)
+        for part in in_parts(thresholds, len(sample.x) * sample.num_classes)
+    ]
+
+
+def _measure_now(log_p: Array, *arguments: Any) -> Measured:
+    """`measure`, waited for, so that the posteriors are freed before the next are made."""
+    measured: Measured = measure(lax.stop_gradient(log_p), *arguments)
+    if not is_traced(measured):
+        measured.scores.block_until_ready()
+    return measured
 
 
 def friedman_strengths(pooling: AnyArray, shrinkage: AnyArray) -> AnyArray:
@@ -138,30 +203,22 @@ def tune_friedman(
     prior = check_class_prior(class_prior, rows.num_classes)
     options: dict[str, Any] = {"class_prior": prior, "weights": weights, "unbiased": unbiased}
     options["num_classes"] = rows.num_classes
-    log_p = loo_friedman_grid(
-        x, y, pooling=grids[0], shrinkage=grids[1], standardize=standardize, **options
+    parts = measure_friedman(
+        x, y, Sample.of(rows), grids, (metric,), standardize=standardize, **options
     )
-    tuning: FriedmanTuning = _choose_pair(log_p, Sample.of(rows), prior, *grids, metric)
+    tuning: FriedmanTuning = _choose_pair(parts, *grids)
     regularizer = Friedman(tuning.pooling, tuning.shrinkage, standardize)
     return fit(x, y, regularizer=regularizer, **options), tuning
 
 
-@jax.jit(static_argnums=5)
-def _choose_pair(
-    log_p: Array,
-    sample: Sample,
-    prior: Array | None,
-    pooling: Array,
-    shrinkage: Array,
-    metric: Metric,
-) -> FriedmanTuning:
-    pooling, shrinkage = pooling.astype(log_p.dtype), shrinkage.astype(log_p.dtype)
-    flat = lax.stop_gradient(log_p).reshape(-1, *log_p.shape[2:])
-    scores = score_candidates(flat, sample, prior, (metric,))[0]
-    chosen = choose(scores, friedman_strengths(pooling, shrinkage).ravel())
+@jax.jit
+def _choose_pair(parts: list[Measured], pooling: Array, shrinkage: Array) -> FriedmanTuning:
+    (scores,), (chance,) = comparable(parts)
+    pooling, shrinkage = pooling.astype(scores.dtype), shrinkage.astype(scores.dtype)
+    chosen = choose(scores, friedman_strengths(pooling, shrinkage).ravel(), chance)
     pair = pooling[chosen // len(shrinkage)], shrinkage[chosen % len(shrinkage)]
     return FriedmanTuning(
-        *pair, scores[chosen], scores.reshape(log_p.shape[:2]), pooling, shrinkage
+        *pair, scores[chosen], scores.reshape(len(pooling), -1), pooling, shrinkage
     )
 
 
@@ -197,17 +254,15 @@ def tune_centroids(
         grid: AnyArray = centroid_thresholds(sample, rule, count)
     else:
         grid = check_grid(thresholds, "thresholds", float(np.finfo(np.float32).max))
-    log_p = loo_centroid_path(*lax.stop_gradient((sample, rule, grid)))
-    tuning: CentroidTuning = _choose_threshold(log_p, sample, prior, grid, metric)
+    parts = measure_centroids(*lax.stop_gradient((sample, rule, grid)), (metric,))
+    tuning: CentroidTuning = _choose_threshold(parts, grid)
     chosen = Rule(None, ShrunkenCentroids(tuning.threshold), "diagonal", True, rule.unbiased)
     return chosen.fit(x, y, weights, rows.num_classes, prior), tuning
 
 
-@jax.jit(static_argnums=4)
-def _choose_threshold(
-    log_p: Array, sample: Sample, prior: Array | None, thresholds: Array, metric: Metric
-) -> CentroidTuning:
-    scores = score_candidates(log_p, sample, prior, (metric,))[0]
-    thresholds = thresholds.astype(log_p.dtype)
-    chosen = choose(scores, thresholds)
+@jax.jit
+def _choose_threshold(parts: list[Measured], thresholds: Array) -> CentroidTuning:
+    (scores,), (chance,) = comparable(parts)
+    thresholds = thresholds.astype(scores.dtype)
+    chosen = choose(scores, thresholds, chance)
     return CentroidTuning(thresholds[chosen], scores[chosen], scores, thresholds)

@@ -17,6 +17,7 @@ from tests.support import (
     central_difference,
     close,
     fit_quietly,
+    gaussian_posterior,
     over_kinds,
     random_data,
     reference,
@@ -75,17 +76,32 @@ def test_a_class_prior_only_reweights(x64):
 
 
 @pytest.mark.parametrize(
-    "options", [QDA, LDA, NAIVE_BAYES, {"regularizer": gda.Friedman(0.3, 0.2)}], ids=str
+    "options",
+    [QDA, LDA, NAIVE_BAYES, {"regularizer": gda.Friedman(0.3, 0.2, standardize=False)}],
+    ids=str,
 )
-def test_weights_repeat_delete_and_scale(x64, options):
-    weights, x = ONES.copy(), X.copy()
-    weights[:4], x[0] = [0, 0, 2, 2], np.nan
-    rows = np.r_[2, 3, 2 : len(Y)]
+def test_a_weighted_row_leaves_whole(x64, options):
+    weights, x = 1.0 + np.arange(len(Y)) % 4, X.copy()
+    weights[:2], x[0] = 0, np.nan
+
+    def refit(weights, row):
+        rest = weights.astype(int) * (np.arange(len(Y)) != row)
+        repeated = X.repeat(rest, 0), Y.repeat(rest)
+        if "regularizer" in options:
+            moments = friedman(*repeated, 0.3, 0.2, np.ones(4))
+        else:
+            moments = textbook(*repeated, **options)[1:]
+        return gaussian_posterior(np.bincount(Y, weights), *moments, X[row])[0]
+
     weighted = loo(x, weights=weights, **options)
-    close(weighted[rows], loo(X[rows], Y[rows], **options), 1e-8)
+    close(weighted[1:], [refit(weights, row) for row in range(1, len(Y))], 1e-8)
     assert np.isnan(weighted[0]).all()
-    close(weighted[1], gda.predict_proba(gda.fit(x, Y, weights=weights, **options), X[1]), 1e-8)
     close(loo(weights=1e-10 * ONES, **options), loo(**options), 1e-8)
+    # Nothing of this row's class is left in the digits of its sums.
+    weights[5] = 1e15
+    options = options | {"class_prior": np.ones(3)}
+    rest = gda.fit(X, Y, weights=np.where(weights == 1e15, 0, weights), **options)
+    close(loo(weights=weights, **options)[5], gda.predict_proba(rest, X[5]), 1e-8)
 
 
 def test_a_fractional_weight_leaves_whole(x64):

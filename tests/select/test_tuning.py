@@ -49,7 +49,37 @@ def test_ties_go_to_the_more_regularised():
     assert (tuning.pooling, tuning.shrinkage) == (1, 1)
     assert best(apart, Y)[1].name.startswith("ShrunkenCentroids")
     strengths = friedman_strengths(np.array([0, 1.0]), np.array([0, 1.0])).ravel()
-    assert choose(np.array([0.1, 0.1, 0.1, np.nan]), strengths) == 1
+    assert choose(np.array([0.1, 0.1, 0.1, np.nan]), strengths, 0.5) == 1
+
+
+def test_the_units_and_origin_of_a_score_change_no_choice():
+    def tiny(log_p, y, weights):
+        return 1 + 1e-9 * gda.metrics.brier_score(log_p, y, weights=weights)
+
+    plain, moved = (
+        tune_friedman(X, Y, shrinkage=FINE_SHRINKAGE, score=score)[1] for score in ("brier", tiny)
+    )
+    assert (moved.pooling, moved.shrinkage) == (plain.pooling, plain.shrinkage) != (1, 1)
+
+
+def test_equal_large_weights_score_as_the_likeliest_fit_to_the_rows_does():
+    weighted, plain = best(X, Y, weights=np.full(len(Y), 1e9))[1], best(X, Y, unbiased=False)[1]
+    weighted, plain = (pd.DataFrame(c.table).set_index("model") for c in (weighted, plain))
+    names = [name for name in plain.index if not name.startswith("Shrunken")]
+    close(weighted.loc[names], plain.loc[names], 1e-7)
+    unshrunk = refits(X, Y, lambda x, y: shrunken_centroids(x.repeat(99, 0), y.repeat(99), 0))
+    tuning = tune_centroids(X, Y, weights=np.full(len(Y), 99.0), num_thresholds=NUM_THRESHOLDS)[1]
+    close(tuning.scores[0], brier(unshrunk, Y), 1e-9)
+
+
+def test_a_grid_that_is_scored_in_parts_gives_the_same_table(monkeypatch):
+    whole = best(X, Y)[1].table
+    monkeypatch.setattr("gdajax.select.tuning.MOST_HELD", 4 * 3 * len(Y))
+    parts = best(X, Y)[1].table
+    close(parts["brier"], whole["brier"], 1e-12)
+    assert dict(zip(parts["model"], parts["error"], strict=True)) == pytest.approx(
+        dict(zip(whole["model"], whole["error"], strict=True))
+    )
 
 
 def test_a_singular_pair_is_never_chosen():

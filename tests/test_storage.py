@@ -1,6 +1,8 @@
+import contextlib
 import dataclasses
 import gzip
 import io
+import itertools
 import json
 import os
 import pickle
@@ -143,6 +145,31 @@ def test_a_cut_file_is_refused_and_a_changed_byte_never_changes_the_model(params
         else:
             assert_identical(loaded, params)  # The byte was a date or the like.
     assert refused > len(data) / 26
+
+
+def test_a_flipped_bit_in_a_header_never_changes_the_model():
+    # zipfile reads ahead, so only a long entry is parsed before its checksum is compared.
+    params, file = gda.from_moments(np.eye(2, 40), np.eye(40) + 1, shared=True), io.BytesIO()
+    gda.save(file, params)
+    data = file.getvalue()
+    with zipfile.ZipFile(file) as archive:
+        start = max(archive.infolist(), key=lambda entry: entry.file_size).header_offset
+    header = range(start, data.index(b"\n", data.index(b"NUMPY", start)))
+    for at, bit in itertools.product([*header, *range(len(data) - 100, len(data))], range(8)):
+        changed = data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+        with contextlib.suppress(gda.FormatError):
+            assert_identical(gda.load(io.BytesIO(changed)), params)
+
+
+def test_a_later_model_in_one_file_is_never_taken_for_the_first(params):
+    file, second = io.BytesIO(), gda.load(CURRENT / "student.npz")
+    gda.save(file, params)
+    middle = file.tell()
+    gda.save(file, second)
+    with pytest.raises(gda.FormatError, match="more than one archive"):
+        gda.load(io.BytesIO(file.getvalue()))
+    file.seek(middle)
+    assert_identical(gda.load(file), second)
 
 
 def test_foreign_and_newer_files_are_refused(tmp_path):

@@ -126,15 +126,25 @@ def load(path: File, *, dtype: DTypeLike | None = None) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), model)
 
 
+def _check_archive(archive: zipfile.ZipFile, position: int) -> None:
+    # NumPy parses an entry's header before the checksum is compared, and may never read that far.
+    if (entry := archive.testzip()) is not None:
+        raise zipfile.BadZipFile(f"the entry {entry!r} fails its checksum")
+    # A zip file is read from its end, so of several archives the last is found.
+    if min(entry.header_offset for entry in archive.infolist()) != position:
+        raise FormatError("it holds more than one archive. Save each model to a file of its own")
+
+
 def _read(file: IO[bytes], name: str) -> Any:
-    start = file.read(len(ZIP_START))
-    file.seek(-len(start), os.SEEK_CUR)
+    position, start = file.tell(), file.read(len(ZIP_START))
+    file.seek(position)
     try:
         if not ZIP_START.startswith(start):
             raise FormatError("it is not an .npz file")
         if start != ZIP_START:
             raise EOFError("it is empty, or is being read from its end")
         with np.load(file, allow_pickle=False) as archive:
+            _check_archive(archive.zip, position)
             if HEADER not in archive:
                 raise FormatError("it is an archive that gdajax.save did not write")
             header = json.loads(archive[HEADER].tobytes())

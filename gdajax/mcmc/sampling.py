@@ -35,8 +35,8 @@ def sample(
     *,
     prior: AnyPrior | None = None,
     num_classes: int | None = None,
-    covariance: Kind = "full",
-    shared: bool = False,
+    covariance: Kind | None = None,
+    shared: bool | None = None,
     class_prior: Data | Distribution | None = None,
     weights: Data | None = None,
     num_warmup: int = 500,
@@ -58,8 +58,8 @@ def sample(
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         prior: an `mcmc.Prior`, or a conjugate `bayes.Prior`. The default is free of units.
         num_classes: K. It is needed when the labels are traced.
-        covariance: `"full"`, `"diagonal"` or `"spherical"`.
-        shared: whether all classes have one covariance.
+        covariance: `"full"`, the default for rows, `"diagonal"` or `"spherical"`.
+        shared: whether all classes have one covariance; for rows, False by default.
         class_prior: known probabilities `(K,)`, or a distribution; by default a flat Dirichlet.
         weights: `(n,)` counts, so their scale matters. 0 deletes a row whatever it holds.
         num_warmup: the steps in which each chain adapts.
@@ -84,17 +84,20 @@ def sample(
     """
     settings = Settings.of(num_warmup, num_draws, num_chains, max_tree_depth)
     check_options(target_accept_prob, progress_bar)
+    shared = None if shared is None else check_flag(shared, "shared")
     if isinstance(x, Stats):
-        fits = num_classes in (None, x.counts.shape[-1]) and covariance in ("full", x.kind)
-        if y is not None or weights is not None or not fits or shared > x.shared:
+        options = (num_classes, x.counts.shape[-1]), (covariance, x.kind), (shared, x.shared)
+        agrees = all(given in (None, fixed) for given, fixed in options)
+        if y is not None or weights is not None or not agrees:
             raise ValueError(f"{x} fixes the labels, the weights and the kind; leave those out.")
         stats, problem = x, Classifier.of(x, prior, class_prior, whiten)
     else:
         if y is None:
             raise TypeError("sample needs the labels y, unless x is the Stats from summarize.")
+        covariance = "full" if covariance is None else covariance
         family_of(covariance)
         rows = Rows.of(x, y, weights, num_classes)
-        stats = summarize_rows(rows, covariance, check_flag(shared, "shared"))
+        stats = summarize_rows(rows, covariance, bool(shared))
         problem = Classifier.of(stats, prior, class_prior, whiten, rows.check_values)
     return run(key, problem, settings, target_accept_prob, progress_bar, stats.offsets.dtype)
 

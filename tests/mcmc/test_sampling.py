@@ -243,6 +243,9 @@ def test_bad_data_are_named():
         run(X)
     with pytest.raises(ValueError, match="fixes the labels"):
         run(gda.summarize(X, Y), shared=True)
+    for option in {"covariance": "full"}, {"shared": False}, {"num_classes": 9}:
+        with pytest.raises(ValueError, match="fixes the labels"):
+            run(gda.summarize(X, Y, covariance="diagonal", shared=True), **option)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,16 @@ def test_ellipsoids_of_ill_scaled_and_dropped_columns():
     assert not radii[:, 3].any()
 
 
+def test_ellipsoids_export_for_several_platforms_at_once():
+    params = gda.fit(X.astype(np.float32), Y)
+    with jax.enable_x64(False):
+        radii = jax.jit(lambda mass: gda.ellipsoids(params, mass).radii)
+        program = jax.export.export(radii, platforms=["cpu", "tpu", "cuda"])(np.float32(0.9))
+        found = program.call(np.float32(0.9))
+    variances = np.linalg.eigvalsh(textbook(X, Y)[2])[:, ::-1]
+    close(found, np.sqrt(variances * stats.chi2.ppf(0.9, 4)), 1e-4)
+
+
 def test_ellipsoids_of_many_ill_scaled_columns():
     (x, y), scales = random_data(n=400, d=40), 10 ** np.random.default_rng(0).uniform(-4, 4, 40)
     radii = np.asarray(gda.ellipsoids(gda.fit(x * scales, y), 0.9).radii, float)

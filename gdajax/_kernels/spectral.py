@@ -1,6 +1,5 @@
 """Eigenvectors with gradients that stay finite where eigenvalues repeat."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
+
+# A plain SVD is trusted for singular values down to this share of the largest.
+RESOLVED = 2**-6
 
 
 @jax.custom_jvp
@@ -38,8 +40,8 @@ def eigenpairs(matrix: Array) -> tuple[Array, Array]:
 def graded_eigenpairs(matrix: Array, rank: Array) -> tuple[Array, Array]:
     """`eigenpairs` of a covariance of that rank, with small ones exact however it is scaled.
 
-    `eigh` loses an eigenvalue below eps times the largest. QR iteration on a triangular root whose
-    large rows come first does not.
+    `eigh` loses an eigenvalue below eps times the largest. So it gets the correlations alone, and
+    the scales go into a root of the matrix. LAPACK's QR iteration would do, but cannot be exported.
     """
     fixed = lax.stop_gradient(matrix)
     order = jnp.argsort(-jnp.diagonal(fixed))
@@ -47,10 +49,39 @@ def graded_eigenpairs(matrix: Array, rank: Array) -> tuple[Array, Array]:
     scales = inverse_sqrt(jnp.diagonal(fixed))
     values, vectors = eigenpairs(fixed * scales[None] * scales[:, None])
     roots = jnp.where(jnp.arange(len(values)) < rank, sqrt(values), 0)
-    lower = jnp.linalg.qr(roots[:, None] * vectors * divide(1, scales)[None], mode="r").T
-    by_iteration = functools.partial(lax.linalg.svd, algorithm=lax.linalg.SvdAlgorithm.QR)
-    axes, singular, _ = lax.platform_dependent(lower, cpu=by_iteration, default=lax.linalg.svd)
-    return _known_eigenpairs(matrix, singular**2, axes.T[:, jnp.argsort(order)])
+    values, axes = _graded_svd(roots[:, None] * vectors * divide(1, scales)[None], rank)
+    return _known_eigenpairs(matrix, values, axes[:, jnp.argsort(order)])
+
+
+def _graded_svd(root: Array, rank: Array) -> tuple[Array, Array]:
+    """The squared singular values of a square matrix, and its right singular vectors as rows.
+
+    Each pass turns the rows by a plain SVD, sets aside those that it resolved, and clears their
+    directions from the rest. Rows are only mixed with rows, so every column keeps its own digits.
+    """
+    places = jnp.arange(len(root))
+
+    def resolve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rest, found, count = state
+        turn, sizes, _ = jnp.linalg.svd(rest)
+        rest = matmul(turn.T, rest)
+        resolved = ~(sizes < RESOLVED * sizes[0]) & (places < rank - count)
+        found += jnp.roll(jnp.where(resolved[:, None], rest, 0), count, 0)
+        rest, units = jnp.where(resolved[:, None], 0, rest), _unit_rows(found)
+        for _ in range(2):  # The second time removes what the first rounded.
+            rest -= matmul(matmul(rest, units.T), units)
+        return rest, found, count + resolved.sum(dtype=count.dtype)
+
+    start = root, jnp.zeros_like(root), jnp.zeros_like(root[0, 0], jnp.int32)
+    _, rows, _ = lax.while_loop(lambda state: state[2] < rank, resolve, start)
+    squares = (rows**2).sum(1)
+    ranking = jnp.argsort(-squares)
+    # QR supplies the axes of the zero singular values.
+    return squares[ranking], jnp.linalg.qr(_unit_rows(rows)[ranking].T)[0].T
+
+
+def _unit_rows(rows: Array) -> Array:
+    return rows * inverse_sqrt((rows**2).sum(1))[:, None]
 
 
 def principal_axes(rows: Array, rank: int, *, precise: bool) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Users' arrays as they come: lists, dataframes, NumPy and JAX arrays of any numeric type."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ Names: TypeAlias = tuple[Hashable, ...] | None
 ESTIMATOR = "gdajax.sklearn.GaussianClassifier"
 # Up to this many bytes, a copy costs less than waiting for the device.
 COPIED_BYTES = 2**18
+# How pandas, Polars and Arrow begin the names of their column types that are not numbers.
+_NOT_NUMBERS = ("categor", "dictionary", "enum", "str", "large_str", "date", "timestamp")
 
 
 def as_array(value: Data, name: str, advice: str = "") -> AnyArray:
@@ -34,11 +36,12 @@ def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
         array = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
     elif isinstance(value, list | tuple) and is_traced(value):
         array = jnp.asarray(value)
-    elif _lists_labelled(value):
+    elif lists_labelled(value):
         array = np.stack([aligned(part, name, *_axis_labels(value)[1:]) for part in value])
     elif hasattr(value, "toarray"):
         raise TypeError(f"{name} is sparse; pass {name}.toarray().")
     else:
+        check_numeric_columns(value, name)
         array = np.asarray(value)
     if array.dtype.kind in "fiub" or jnp.issubdtype(array.dtype, jnp.floating):
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -48,8 +51,40 @@ def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
         try:
             return cells.astype(np.float64)
         except (TypeError, ValueError) as error:
+            if cells.ndim == 2 and (column := _first_text_column(cells)) is not None:
+                _refuse_column(name, column, column_names(value), "holds text")
             raise TypeError(f"{name} must hold real numbers: {error}. {advice}".strip()) from None
     raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {advice}".strip())
+
+
+def check_numeric_columns(value: Data, name: str) -> None:
+    """Raise if a pandas, Polars or Arrow table has a column of categories, text or dates.
+
+    NumPy would read categories such as 10, 20 and 35 as quantities.
+    """
+    if isinstance(value, np.ndarray) or len(getattr(value, "shape", ())) != 2:
+        return
+    types = value.schema.types if hasattr(value, "column_names") else getattr(value, "dtypes", ())
+    for column, dtype in enumerate(types):
+        if getattr(dtype, "kind", "O") in "fiub":
+            continue
+        if str(dtype).lower().startswith(_NOT_NUMBERS):
+            _refuse_column(name, column, column_names(value), f"is of type {dtype}")
+        mixed = str(dtype) == "object" and hasattr(value, "iloc")
+        if mixed and _first_text_column(np.asarray(value.iloc[:, [column]])) is not None:
+            _refuse_column(name, column, column_names(value), "holds text")
+
+
+def _first_text_column(cells: NDArray[Any]) -> int | None:
+    texts = (any(isinstance(cell, str) for cell in column) for column in cells.T)
+    return next((column for column, text in enumerate(texts) if text), None)
+
+
+def _refuse_column(name: str, column: int, names: Names, fault: str) -> NoReturn:
+    raise TypeError(
+        f"{name} must hold real numbers, but {describe_column(column, names)} {fault}. Encode it, "
+        "with one-hot columns for categories, or convert it to floats if it is a quantity."
+    )
 
 
 def is_read_late(array: Any) -> bool:
@@ -81,7 +116,7 @@ def hand_over(array: Any) -> Any:
     return _detached(array) if shared else placed
 
 
-def _lists_labelled(value: Data) -> bool:
+def lists_labelled(value: Data) -> bool:
     """Whether this is a list of Series or of dataframes."""
     if not isinstance(value, list | tuple) or not value:
         return False
@@ -92,7 +127,7 @@ def _axis_labels(value: Data) -> tuple[Names, ...]:
     """The labels along each axis of a Series, a dataframe or a list of them; () for other data."""
     if isinstance(value, Array | np.ndarray):
         return ()
-    if _lists_labelled(value):
+    if lists_labelled(value):
         return None, *_axis_labels(value[0])
     if hasattr(value, "iloc"):
         return tuple(tuple(axis) for axis in value.axes)
@@ -109,7 +144,7 @@ def column_names(value: Data) -> Names:
     """The column labels of a dataframe, of one row of it or of a list of rows; else None."""
     if isinstance(value, Array | np.ndarray):
         return None
-    if _lists_labelled(value):
+    if lists_labelled(value):
         return column_names(value[0])
     if hasattr(value, "iloc") and value.ndim == 1:
         return tuple(value.index)

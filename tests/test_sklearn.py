@@ -6,11 +6,16 @@ import jax
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
+from scipy import special
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
-from sklearn.model_selection import GridSearchCV
+from sklearn.ensemble import BaggingClassifier, VotingClassifier
+from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_html_repr
 
 import gdajax as gda
 from gdajax.sklearn import BayesianClassifier, GaussianClassifier, MixtureClassifier, _batches
@@ -132,6 +137,119 @@ def test_lda_matches_scikit_learn():
     assert not hasattr(quadratic, "coef_")
 
 
+@pytest.mark.parametrize("prior", [None, [1, 0, 3]])
+def test_ldas_decision_function_is_its_linear_form(prior):
+    model = GaussianClassifier(shared=True, unbiased=False, class_prior=prior).fit(X + 5, Y)
+    query = np.r_[X + 5, 1e4 * X]
+    scores = model.decision_function(query)
+    close(scores, query @ model.coef_.T + model.intercept_, 1e-8)
+    assert (scores.argmax(1) == model.predict(query)).all()
+    if prior is None:
+        close(scores, LinearDiscriminantAnalysis().fit(X + 5, Y).decision_function(query), 1e-8)
+
+
+@over_kinds([QDA, LDA])
+def test_a_class_of_probability_zero_has_a_finite_score(kind):
+    model = GaussianClassifier(class_prior=[1, 0, 1], **kind)
+    scores = model.fit(X, Y).decision_function(X)
+    close(special.softmax(scores, 1), model.predict_proba(X), 1e-12)
+    assert np.isfinite(scores).all()
+    close(CalibratedClassifierCV(model, cv=2).fit(X, Y).predict_proba(X).sum(1), 1, 1e-12)
+    binary = GaussianClassifier(**kind).fit(X, Y == 1, sample_weight=Y == 1)
+    close(binary.decision_function(X), 700, 1e-9)
+    if kind["shared"]:
+        close(X @ binary.coef_.T + binary.intercept_, 700, 1e-9)
+
+
+def test_masked_labels_and_weights_are_missing():
+    model, masked = GaussianClassifier().fit(X, Y), np.ma.masked_equal(Y, 2)
+    for call in model.score, GaussianClassifier().fit, GaussianClassifier().partial_fit:
+        with pytest.raises(ValueError, match="missing labels"):
+            call(X, masked)
+        with pytest.raises(ValueError, match="sample_weight contains NaN"):
+            call(X, Y, sample_weight=masked)
+    assert model.score(X, np.ma.masked_equal(Y, 9)) == model.score(X, Y)
+
+
+def test_score_compares_labels_by_value():
+    y = np.minimum(Y, 1)
+    expected = np.average(gaussian_posterior(*textbook(X, y), X).argmax(1) == y, weights=WEIGHTS)
+    for fitted, scored in (object, float), (object, bool), (int, object):
+        model = GaussianClassifier().fit(X, y.astype(fitted))
+        close(model.score(X, y.astype(scored), WEIGHTS), expected, 1e-12)
+    with pytest.raises(ValueError, match="mixes strings and numbers"):
+        model.score(X, NAMES[y].astype(object))
+
+
+def test_a_mapping_is_refused_where_labels_may_have_been_renumbered():
+    for labels, keys in (NAMES[Y], NAMES), (Y + 1, [1, 2, 3]), (Y + 1, [0, 1, 2, 3]):
+        model = GaussianClassifier(class_prior={key: i + 1 for i, key in enumerate(keys)})
+        for outer in BaggingClassifier(model), VotingClassifier([("only", model)]):
+            with pytest.raises(ValueError, match="Pass an array"):
+                outer.fit(X, labels)
+        with pytest.raises(ValueError, match="Pass an array"):
+            cross_val_predict(model, X, labels, method="predict_proba")
+    close(model.fit(X, Y + 1).class_prior_, np.array([2, 3, 4]) / 9, 1e-12)
+    stream = GaussianClassifier(class_prior=model.class_prior).partial_fit(X, Y)
+    close(stream.class_prior_, np.array([1, 2, 3]) / 6, 1e-12)
+    with pytest.raises(ValueError, match="n_components.*Pass an array"):
+        MixtureClassifier(n_components=model.class_prior).fit(X, Y)
+
+
+def test_a_priors_series_are_read_by_label():
+    counts = pd.Series({"cedar": 300.0, "ash": 1.0, "birch": 20.0})
+    model = BayesianClassifier(prior=gda.bayes.Prior(concentration=counts)).fit(X, NAMES[Y])
+    close(model.class_prior_, (np.bincount(Y) + [1, 20, 300]) / (len(Y) + 321), 1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+def test_a_list_of_series_is_read_by_label():
+    frame = pd.DataFrame(X, columns=COLUMNS)
+    model, rows = GaussianClassifier().fit(frame, Y), [frame.iloc[0], frame.iloc[1, ::-1]]
+    close(model.predict_proba(rows), gaussian_posterior(*textbook(X, Y), X[:2]), 1e-10)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(rows[::-1])
+
+
+def test_an_arrow_table_is_a_dataframe():
+    table, expected = pa.table(list(X.T), COLUMNS), gaussian_posterior(*textbook(X, Y), X)
+    model, turned = GaussianClassifier().fit(table, pa.array(NAMES[Y])), table.select(COLUMNS[::-1])
+    close(model.predict_proba(table), expected, 1e-10)
+    assert b"pyarrow" not in pickle.dumps(model)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(turned)
+    for params in model.model_, gda.fit(table, pa.array(Y)):
+        close(gda.predict_proba(params, turned), expected, 5e-4)
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_a_column_that_is_no_quantity_is_named(convert):
+    levels = np.array([10, 20, 35])[Y]
+    columns = [pd.Categorical(NAMES[Y]), NAMES[Y], pd.Series(levels.astype(str), dtype=object)]
+    columns += [] if convert is pl.from_pandas else [pd.Categorical(levels)]
+    frame = pd.DataFrame(X, columns=COLUMNS)
+    model, message = GaussianClassifier().fit(frame, Y), r"column 1 \('girth'\).*Encode it"
+    for column in columns:
+        table = convert(frame.assign(girth=column))
+        with pytest.raises(TypeError, match=message):
+            gda.fit(table, Y)
+        with pytest.raises(ValueError, match=message):
+            GaussianClassifier().fit(table, Y)
+        with pytest.raises(ValueError, match=message):
+            model.predict(table)
+
+
+def test_any_fit_displays_without_building_large_attributes():
+    x, y = np.random.default_rng(0).normal(size=(30, 10_000)), np.arange(30) % 2
+    for model, absent in [
+        (GaussianClassifier(covariance="diagonal").fit(x, y), "covariances_"),
+        (GaussianClassifier().fit(X, 0 * Y), "scalings_"),
+        (BayesianClassifier(prior=gda.bayes.Jeffreys()).fit(X, Y), "log_evidence_"),
+    ]:
+        assert type(model).__name__ in estimator_html_repr(model)
+        assert not hasattr(model, absent) and absent not in dir(model) and "means_" in dir(model)
+
+
 def test_nan_cells_are_missing_values():
     x = np.where(np.arange(X.size).reshape(X.shape) % 7 == 0, np.nan, X)
     model = GaussianClassifier().fit(x, Y)
@@ -148,6 +266,7 @@ def test_nan_cells_are_missing_values():
     masked = np.ma.masked_array(np.nan_to_num(query, nan=1e3), np.isnan(query))
     close(model.predict_proba(masked), expected, 1e-10)
     close(model.transform(query)[2], 0, 1e-10)
+    assert np.isnan(model.score_samples(query)).tolist() == [False, False, True]
     with pytest.raises(ValueError, match="kept no statistics"):
         model.partial_fit(X, Y)
 

@@ -1,7 +1,7 @@
 """What the estimators share: validation, precision, scoring and pickling."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -15,7 +15,7 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from gdajax import scoring, streaming
-from gdajax._arrays import Data, Names, as_array, column_names
+from gdajax._arrays import Data, Names, borrow, check_numeric_columns, column_names, lists_labelled
 from gdajax._nodes import to_float32, with_names
 from gdajax.sklearn import _labels
 from gdajax.sklearn._batches import Batch, map_batches
@@ -24,11 +24,36 @@ from gdajax.stats import Stats, merge, summarize
 # The functions find bad cells in the course of their work, which saves a pass over the rows.
 _ARRAY_CHECKS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 _ON_DEVICE = ("_model", "_stats")
+# A notebook evaluates every attribute that `dir` lists. Past this many columns, these are left out.
+_COSTLY, _MOST_LISTED_COLUMNS = {"covariances_", "scalings_", "explained_variance_ratio_"}, 128
+_MOST_DENSE_BYTES = 2**29
+
+RULED_OUT = 700.0
+"""How far a class of probability 0 scores below the others. exp(−700) is still a float64."""
 
 
-def _unmasked(X: Data) -> Data:
-    """Masked cells as NaN. scikit-learn's validation would read the values under the mask."""
-    return as_array(X, "X") if isinstance(X, np.ma.MaskedArray) else X
+class UnavailableError(ValueError, AttributeError):
+    """This fit cannot give the attribute, so `hasattr` is False."""
+
+
+@contextlib.contextmanager
+def as_attribute() -> Iterator[None]:
+    """A context for a property, in which a ValueError means that there is no such attribute."""
+    try:
+        yield
+    except ValueError as error:
+        raise UnavailableError(str(error)) from None
+
+
+def _readable(X: Data, name: str = "X") -> Data:
+    """The input for scikit-learn's validation, which ignores masks, categories and rows' labels."""
+    try:
+        if isinstance(X, np.ma.MaskedArray) or lists_labelled(X):
+            return borrow(X, name)
+        check_numeric_columns(X, name)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return X
 
 
 def _sample_weights(sample_weight: Data | None, count: int) -> NDArray[np.float64] | None:
@@ -37,7 +62,10 @@ def _sample_weights(sample_weight: Data | None, count: int) -> NDArray[np.float6
     if np.isscalar(sample_weight):
         sample_weight = np.full(count, sample_weight)
     weights: NDArray[np.float64] = check_array(
-        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+        _readable(sample_weight, "sample_weight"),
+        ensure_2d=False,
+        dtype=np.float64,
+        input_name="sample_weight",
     )
     if weights.shape != (count,):
         raise ValueError(f"sample_weight must have shape ({count},), not {weights.shape}.")
@@ -96,7 +124,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if not reset:
             self._check_columns(X)
         x, labels = validate_data(
-            self, _unmasked(X), _labels.as_labels(y), reset=reset, **_ARRAY_CHECKS
+            self, _readable(X), _labels.as_labels(y), reset=reset, **_ARRAY_CHECKS
         )
         if reset:
             self._columns, self._double = column_names(X), self._works_in_double(x)
@@ -119,22 +147,28 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return context
 
     def _check_columns(self, X: Data) -> None:
-        """scikit-learn compares column names only if they are strings."""
+        """scikit-learn compares column names only if they are strings, and in a dataframe."""
         names, fitted = column_names(X), self._columns
-        if names and fitted and names != fitted and not hasattr(self, "feature_names_in_"):
+        compared = hasattr(self, "feature_names_in_") and not lists_labelled(X)
+        if names and fitted and names != fitted and not compared:
             raise ValueError(
                 f"The columns of X must be those of the fit, in the same order: {fitted[:10]}, not "
                 f"{names[:10]}."
             )
 
-    def _prior(self, classes: NDArray[Any]) -> NDArray[np.float64] | None:
-        return _labels.prior_by_class(self.class_prior, classes)
+    def _prior(self, classes: NDArray[Any], growing: bool = False) -> NDArray[np.float64] | None:
+        return _labels.prior_by_class(self.class_prior, classes, growing=growing)
 
-    def _apply(self, function: Callable[..., Array], X: Data) -> NDArray[Any]:
-        """`function(model, x)`, with `observed=` for the rows that have NaN cells."""
+    def _apply(
+        self, function: Callable[..., Array], X: Data, if_empty: float | None = None
+    ) -> NDArray[Any]:
+        """`function(model, x)`, with `observed=` for the rows that have NaN cells.
+
+        A row with no other cell gets `if_empty`, if that is given.
+        """
         check_is_fitted(self)
         self._check_columns(X)
-        x = validate_data(self, _unmasked(X), reset=False, **_ARRAY_CHECKS)
+        x = validate_data(self, _readable(X), reset=False, **_ARRAY_CHECKS)
         with self._precision():
             result = map_batches(lambda rows: function(self._model, rows), x)
             if not len(failed := _unscored(result)):
@@ -150,11 +184,13 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 result[failed] = map_batches(
                     lambda rows: function(self._model, rows, observed=~np.isnan(rows)), rows
                 )
-        if len(failed := _unscored(result)):
+        if len(far := _unscored(result)):
             raise ValueError(
-                f"Row {failed[0]} of X is too far from the training rows to score in "
+                f"Row {far[0]} of X is too far from the training rows to score in "
                 f"{self._model.origin.high.dtype}."
             )
+        if if_empty is not None:
+            result[failed[np.isnan(rows).all(1)]] = if_empty
         return result
 
     def predict(self, X: Data) -> NDArray[Any]:
@@ -171,25 +207,54 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self._apply(scoring.log_posterior, X)
 
     def decision_function(self, X: Data) -> NDArray[Any]:
-        """With two classes, the log-odds of the second, `(n,)`. Otherwise `predict_log_proba`."""
-        log_p = self.predict_log_proba(X)
-        return log_p[:, 1] - log_p[:, 0] if log_p.shape[1] == 2 else log_p
+        """With two classes, the log-odds of the second, `(n,)`. Otherwise scores `(n, K)`.
+
+        Those are `predict_log_proba`, or `X @ coef_.T + intercept_` for a fit that has them. All
+        are finite: a class of probability 0 scores at least 700 below the best.
+        """
+        scores = self._class_scores(self.predict_log_proba(X))
+        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+
+    def _class_scores(self, log_p: NDArray[Any]) -> NDArray[Any]:
+        if (possible := log_p > -np.inf).all():
+            return log_p
+        lowest = log_p.min(1, keepdims=True, where=possible, initial=0)
+        return np.where(possible, log_p, lowest - RULED_OUT)
 
     def score_samples(self, X: Data) -> NDArray[Any]:
-        """log p(x) for each row, `(n,)`. It is low for outliers."""
-        return self._apply(scoring.log_density, X)
+        """log p(x) for each row, `(n,)`. It is low for outliers, and NaN for an empty row."""
+        return self._apply(scoring.log_density, X, if_empty=np.nan)
 
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """The share of the rows whose label is predicted."""
         found, truth = self.predict(X), np.asarray(_labels.as_labels(y))
-        if found.dtype == object:  # scikit-learn's metrics refuse objects other than strings.
-            found, truth = found.astype(str), truth.astype(str)
-        return float(accuracy_score(truth, found, sample_weight=sample_weight))
+        weights = _sample_weights(sample_weight, len(found))
+        if object in (found.dtype, truth.dtype):
+            found, truth = _labels.matches(found, truth), np.ones(len(truth), bool)
+        return float(accuracy_score(truth, found, sample_weight=weights))
 
     def _read(self, read_out: Callable[[Any], Any]) -> Any:
         check_is_fitted(self)
-        with self._precision():
+        with self._precision(), as_attribute():
             return jax.tree.map(np.array, read_out(self._model))
+
+    def _dense_covariances(self) -> Any:
+        """Refused if they dwarf the model, since even `hasattr` builds them."""
+        means = self.means_
+        size = means.nbytes * means.shape[-1]
+        stored = sum(leaf.nbytes for leaf in jax.tree.leaves(self._model))
+        # A shared matrix is stored once, and repeating it for each class is no surprise.
+        if size > max(_MOST_DENSE_BYTES, stored * means.size // means.shape[-1]):
+            raise UnavailableError(
+                f"covariances_ would take {size / 1e9:,.1f} GB. Read model_.variances, or "
+                "model_.covariances if you need the dense matrices."
+            )
+        return self._read(lambda model: model.covariances)
+
+    def __dir__(self) -> list[str]:
+        wide = getattr(self, "n_features_in_", 0) > _MOST_LISTED_COLUMNS
+        names = set(object.__dir__(self)) - (_COSTLY if wide else set())
+        return [name for name in names if hasattr(self, name)]
 
     @property
     def model_(self) -> Any:
@@ -200,7 +265,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         model = with_names(self._model, self._columns)
         if self._double and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
-            return jax.tree.map(jnp.asarray, to_float32(model))
+            with as_attribute():
+                return jax.tree.map(jnp.asarray, to_float32(model))
         return model
 
     @property
@@ -223,6 +289,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "feature_names_in_" in state:  # Older pickles hold an Arrow table's data as its names.
+            self._columns = tuple(state["feature_names_in_"])
         for name in set(_ON_DEVICE) & set(state):
             with self._precision():
                 setattr(self, name, jax.tree.map(jnp.array, state[name]))
@@ -237,12 +305,12 @@ class StreamingClassifier(Classifier):
     _stats: Stats
     _declared: bool
 
-    def _from_stats(self, stats: Stats, classes: NDArray[Any]) -> Any:
+    def _from_stats(self, stats: Stats, classes: NDArray[Any], class_prior: Any) -> Any:
         raise NotImplementedError
 
     def _fit(self, batch: Batch) -> Any:
         stats = self._summarize(batch)
-        model = self._from_stats(stats, batch.classes)
+        model = self._from_stats(stats, batch.classes, self._prior(batch.classes))
         self._stats, self._declared = stats, False
         return model
 
@@ -279,7 +347,7 @@ class StreamingClassifier(Classifier):
                     places = _labels.positions(self.classes_, known)
                     earlier = streaming.grow(earlier, len(known), positions=places)
                 stats = merge(earlier, stats)
-            self._model = self._from_stats(stats, known)
+            self._model = self._from_stats(stats, known, self._prior(known, growing=True))
         self._declared = classes is not None or (not first and self._declared)
         self._stats, self.classes_ = stats, known
         return self

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.preprocessing import LabelEncoder
+from sklearn.utils import check_consistent_length, column_or_1d
 
 from gdajax._arrays import by_class
 
@@ -26,9 +27,25 @@ def as_labels(y: Any) -> Any:
     labels = np.asarray(y)
     # NumPy turns a NaN in a list of strings into the string "nan".
     given = np.asarray(y, object) if isinstance(y, list) and labels.dtype.kind == "U" else labels
-    if given.dtype.kind in "OmM" and any(map(_is_missing, set(given.ravel().tolist()))):
-        raise ValueError("y has missing labels, such as None or NaN. Leave those rows out.")
+    if (
+        np.ma.isMaskedArray(y)
+        and np.ma.is_masked(y)
+        or (given.dtype.kind in "OmM" and any(map(_is_missing, set(given.ravel().tolist()))))
+    ):
+        raise ValueError(
+            "y has missing labels, such as None, NaN or masked ones. Leave those rows out."
+        )
     return labels
+
+
+def matches(found: NDArray[Any], truth: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which labels are equal, as Python objects. scikit-learn's metrics take few kinds of those."""
+    check_consistent_length(found, truth := column_or_1d(truth))
+    if truth.dtype.kind == "f" and np.isnan(truth).any():
+        raise ValueError("y has missing labels: it contains NaN. Leave those rows out.")
+    if isinstance(found[0], str) != isinstance(truth[0], str):
+        raise ValueError(f"y mixes strings and numbers: it has {truth[:5]} for {found[:5]}.")
+    return np.array([one == other for one, other in zip(found, truth, strict=True)], bool)
 
 
 def encode(y: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32]]:
@@ -71,7 +88,30 @@ def union(old: NDArray[Any], new: NDArray[Any]) -> NDArray[Any]:
     return np.union1d(old, new)
 
 
-def prior_by_class(class_prior: Any, classes: NDArray[Any]) -> NDArray[np.float64] | None:
+def by_label(option: Any, classes: NDArray[Any], name: str, *, growing: bool = False) -> Any:
+    """A mapping from labels as a list in the order of the classes; any other value as it is.
+
+    A label that y lacks is passed over, since a fold may miss a rare class. But 0..K−1 may stand
+    for any K labels, so they must match the mapping, unless later batches may bring the rest.
+    """
+    labels = classes.tolist()
+    if hasattr(option, "items") and classes.dtype.kind == "i":
+        keys = list(dict(option.items()))
+        numbered = labels == list(range(len(labels)))
+        if numbered and set(keys) != set(labels) and not (growing and set(keys) > set(labels)):
+            missing = [label for label in labels if label not in keys]
+            fault = f"has no entry for the labels {missing[:5]}" if missing else f"names {keys[:9]}"
+            raise ValueError(
+                f"{name} {fault}, and y holds 0..{len(labels) - 1}. cross_val_predict, Bagging, "
+                "Voting and others renumber the labels like that, so a mapping cannot be matched "
+                "to them. Pass an array, in the order of the sorted labels."
+            )
+    return by_class(option, labels, name)
+
+
+def prior_by_class(
+    class_prior: Any, classes: NDArray[Any], *, growing: bool
+) -> NDArray[np.float64] | None:
     """A value of `class_prior=` as weights in the order of the classes."""
     if class_prior is None:
         return None
@@ -82,5 +122,4 @@ def prior_by_class(class_prior: Any, classes: NDArray[Any]) -> NDArray[np.float6
                 f"array in the order of classes_, not {class_prior!r}."
             )
         return np.ones(len(classes))
-    # A label that y lacks is passed over, since a fold may miss a rare class.
-    return np.asarray(by_class(class_prior, classes.tolist(), "class_prior"), np.float64)
+    return np.asarray(by_label(class_prior, classes, "class_prior", growing=growing), np.float64)

@@ -1,13 +1,29 @@
 """The conjugate posterior as an estimator."""
 
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from gdajax import bayes
+from gdajax._arrays import row_labels
 from gdajax._nodes import with_names
 from gdajax.sklearn._base import StreamingClassifier, marginalizes
 from gdajax.stats import Stats
+
+
+def _by_number(prior: Any, classes: NDArray[Any], stats: Stats) -> Any:
+    """The prior, with class numbers in place of the labels that index its Series and frames."""
+    if not isinstance(prior, bayes.Prior):
+        return prior
+    numbers = {label: number for number, label in enumerate(classes.tolist())}
+    feature_axes = {"mean": 1, "scale": stats.covariance.axes}
+    renamed = {
+        name: value.rename(index=numbers)
+        for name, value in vars(prior).items()
+        if set(row_labels(value) or ()) == set(numbers) and value.ndim > feature_axes.get(name, 0)
+    }
+    return replace(prior, **renamed)
 
 
 class BayesianClassifier(StreamingClassifier):
@@ -54,11 +70,12 @@ class BayesianClassifier(StreamingClassifier):
     def _scores_nan(self) -> bool:
         return marginalizes(self.nan_policy)
 
-    def _from_stats(self, stats: Stats, classes: NDArray[Any]) -> bayes.Posterior:
+    def _from_stats(self, stats: Stats, classes: NDArray[Any], class_prior: Any) -> bayes.Posterior:
         marginalizes(self.nan_policy)
         # The names put a prior that is given as pandas objects in the order of the columns.
         named = stats if self.prior is None else with_names(stats, self._columns)
-        return bayes.from_stats(named, prior=self.prior, class_prior=self._prior(classes))
+        prior = _by_number(self.prior, classes, stats)
+        return bayes.from_stats(named, prior=prior, class_prior=class_prior)
 
     @property
     def log_evidence_(self) -> float:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
@@ -20,7 +21,7 @@ from gdajax.fisher import fisher_basis, project
 from gdajax.fitting import fit
 from gdajax.params import Params
 from gdajax.regularizers import Regularizer
-from gdajax.sklearn._base import StreamingClassifier
+from gdajax.sklearn._base import RULED_OUT, StreamingClassifier, as_attribute
 from gdajax.sklearn._batches import Batch
 from gdajax.stats import Stats
 
@@ -31,15 +32,23 @@ def _pooled(params: Params) -> Params:
 
 
 @jax.jit
-def _linear_form(params: Params) -> tuple[Array, Array]:
-    """Slopes `(K, d)` and intercepts `(K,)`; with two classes, those of the log-odds alone."""
-    centre = matmul(params.class_prior, params.offsets)[None]
+def _linear_form(params: Params) -> tuple[Array, Array, Array]:
+    """Slopes `(K, d)`, intercepts `(K,)`, and the scores' mean under the prior, a constant.
+
+    With two classes, the slopes and the intercept are those of the log-odds alone.
+    """
+    prior, possible = params.class_prior, params.class_prior > 0
+    centre = matmul(prior, params.offsets)[None]
     slopes = params.factor.solve((params.offsets - centre)[None])[0]
     middles = params.origin.place((params.offsets + centre) / 2)
-    intercepts = log(params.class_prior) - (slopes * middles).sum(-1)
+    at_centre = log(prior) - (slopes * (params.offsets - centre)).sum(-1) / 2
+    level = matmul(prior, jnp.where(possible, at_centre, 0))
+    # The best score is never under the mean, so a constant below that is never chosen.
+    intercepts = jnp.where(possible, log(prior) - (slopes * middles).sum(-1), level - RULED_OUT)
+    slopes = jnp.where(possible[:, None], slopes, 0)
     if len(slopes) == 2:
-        return slopes[1:] - slopes[:1], intercepts[1:] - intercepts[:1]
-    return slopes, intercepts
+        return slopes[1:] - slopes[:1], intercepts[1:] - intercepts[:1], level
+    return slopes, intercepts, level
 
 
 class GaussianClassifier(
@@ -126,10 +135,9 @@ class GaussianClassifier(
             "regularizer": self.regularizer,
         }
 
-    def _from_stats(self, stats: Stats, classes: NDArray[Any]) -> Params:
-        prior = self._prior(classes)
+    def _from_stats(self, stats: Stats, classes: NDArray[Any], class_prior: Any) -> Params:
         return estimate(
-            stats, class_prior=prior, regularizer=self.regularizer, unbiased=self.unbiased
+            stats, class_prior=class_prior, regularizer=self.regularizer, unbiased=self.unbiased
         )
 
     def _rank(self, num_classes: int) -> int:
@@ -143,7 +151,16 @@ class GaussianClassifier(
     @property
     def _n_features_out(self) -> int:
         check_is_fitted(self)
-        return self._rank(len(self.classes_))
+        with as_attribute():
+            return self._rank(len(self.classes_))
+
+    def _class_scores(self, log_p: NDArray[Any]) -> NDArray[Any]:
+        if not self._model.shared or len(self.classes_) == 2:
+            return super()._class_scores(log_p)
+        # Unlike the product with coef_, this keeps its digits at large offsets and takes NaN cells.
+        prior, level = self._read(lambda params: (params.class_prior, _linear_form(params)[2]))
+        log_p = np.where(prior > 0, log_p, 0)
+        return np.where(prior > 0, log_p - (log_p @ prior)[:, None], -RULED_OUT) + level
 
     def transform(self, X: Data) -> NDArray[Any]:
         """Fisher's coordinates `(n, n_components)`. A NaN cell takes its expected value.
@@ -163,7 +180,7 @@ class GaussianClassifier(
     @property
     def covariances_(self) -> Any:
         """The covariances as dense matrices `(K, d, d)`, built on request."""
-        return self._read(lambda params: params.covariances)
+        return self._dense_covariances()
 
     @property
     def variances_(self) -> Any:

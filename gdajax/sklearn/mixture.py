@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
-from gdajax._arrays import by_class
 from gdajax.covariance import Kind
 from gdajax.em import Mixture, fit_mixture
 from gdajax.em.fitting import MAX_STEPS, RESTARTS, TOLERANCE
@@ -15,6 +14,7 @@ from gdajax.em.mixture import Sharing
 from gdajax.regularizers import Regularizer
 from gdajax.sklearn._base import Classifier, marginalizes
 from gdajax.sklearn._batches import Batch
+from gdajax.sklearn._labels import by_label
 
 
 def _sorted_order(x: NDArray[Any]) -> NDArray[np.intp]:
@@ -91,7 +91,7 @@ class MixtureClassifier(Classifier):
             jax.random.key(seed),
             x,
             y,
-            num_components=by_class(self.n_components, classes.tolist(), "n_components"),
+            num_components=by_label(self.n_components, classes, "n_components"),
             num_classes=len(classes),
             covariance=self.covariance,
             shared=self.shared,
@@ -115,4 +115,4 @@ class MixtureClassifier(Classifier):
     @property
     def covariances_(self) -> Any:
         """The components' covariances as dense matrices `(K, M, d, d)`, built on request."""
-        return self._read(lambda model: model.covariances)
+        return self._dense_covariances()

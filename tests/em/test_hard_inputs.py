@@ -6,7 +6,7 @@ import pytest
 
 import gdajax as gda
 from tests.em.support import KEY, climbs, quietly, two_modes, with_holes
-from tests.support import base_data, close, fit_quietly
+from tests.support import base_data, close, fit_quietly, textbook
 
 X, Y, MODES = two_modes()
 ONES, SEEN = np.ones(120), ~np.isnan(with_holes(X, share=0.15))
@@ -160,7 +160,8 @@ def test_a_stated_floor_does_not_yield():
     x = base_data()[0] + 800 * MODES[:, None] * [1, 0, 0]
     with pytest.warns(gda.CollapseWarning):
         model, _ = gda.fit_mixture(None, x, Y, num_components=2, init=MODES, floor=0.01)
-    close(model.variances[..., 0] / x[:, 0].reshape(3, 40).var(1).mean(), 0.01, 0, 1e-4)
+    pooled = textbook(x, Y, shared=True, unbiased=False)[2][0]
+    close(np.linalg.eigvals(np.linalg.solve(pooled, model.covariances)).min(-1), 0.01, 0, 1e-4)
 
 
 def test_a_column_that_is_always_missing_is_dropped(dtype):

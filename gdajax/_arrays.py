@@ -75,7 +75,7 @@ def check_numeric_columns(value: Data, name: str) -> None:
             _refuse_column(name, column, column_names(value), "holds text")
 
 
-def _first_text_column(cells: NDArray[Any]) -> int | None:
+def _first_text_column(cells: AnyArray) -> int | None:
     texts = (any(isinstance(cell, str) for cell in column) for column in cells.T)
     return next((column for column, text in enumerate(texts) if text), None)
 

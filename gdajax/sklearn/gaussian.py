@@ -160,7 +160,8 @@ class GaussianClassifier(
         # Unlike the product with coef_, this keeps its digits at large offsets and takes NaN cells.
         prior, level = self._read(lambda params: (params.class_prior, _linear_form(params)[2]))
         log_p = np.where(prior > 0, log_p, 0)
-        return np.where(prior > 0, log_p - (log_p @ prior)[:, None], -RULED_OUT) + level
+        scores: NDArray[Any] = log_p - (log_p @ prior)[:, None] + level
+        return np.where(prior > 0, scores, level - RULED_OUT)
 
     def transform(self, X: Data) -> NDArray[Any]:
         """Fisher's coordinates `(n, n_components)`. A NaN cell takes its expected value.

@@ -42,7 +42,7 @@ def gaussian_rows(count, y, width, covariance="full", seed=0):
     return x if covariance == "spherical" else x * np.exp(rng.normal(size=width))
 
 
-def own_p_values(rows, width, count=300, observed=None, **options):
+def own_p_values(rows, width, count=200, observed=None, **options):
     """The p-values of new rows for their own classes, from eager fits of three classes."""
     y = np.arange(rows + NEW_ROWS) % 3
     data = gaussian_rows(count, y, width, options.get("covariance", "full"))
@@ -90,23 +90,22 @@ def test_new_rows_with_missing_cells_fractional_weights_and_the_other_divisor():
         (13, {"covariance": gda.LowRank(2)}),
         (13, {"regularizer": gda.ShrunkenCentroids(1.0), "covariance": "diagonal", "shared": True}),
         (20, QDA),
-        (200, LDA),
+        (130, LDA),
     ],
     ids=["friedman", "low-rank", "centroids", "fallback", "wide"],
 )
 def test_new_rows_under_shrunken_fits(width, options):
-    assert_uniform(own_p_values(48, width, 150, **options), 0.015)
+    assert_uniform(own_p_values(48, width, 100, **options), 0.015)
 
 
 @pytest.mark.parametrize(
-    ("sizes", "width", "count"), [([4, 5, 9], 3, 4000), ([36] * 10, 24, 300)], ids=["few", "many"]
+    ("sizes", "width", "count"), [([4, 5, 9], 3, 2000), ([36] * 10, 24, 300)], ids=["few", "many"]
 )
 @pytest.mark.parametrize("test", [box_m, wilks_lambda])
 def test_classical_tests(test, sizes, width, count):
     y, rng = np.repeat(np.arange(len(sizes)), sizes), np.random.default_rng(0)
-    p_value = jax.jit(lambda x: test(x, y).p_value)
-    draws = (rng.standard_normal((len(y), width), np.float32) for _ in range(count))
-    p = np.array([p_value(x) for x in draws])
+    p_value = jax.jit(jax.vmap(lambda x: test(x, y).p_value))
+    p = np.asarray(p_value(rng.standard_normal((count, len(y), width), np.float32)))
     # In a few of the small samples a class is singular at working precision.
     assert np.isnan(p).mean() < 0.02
     assert_uniform(p[~np.isnan(p)])

@@ -2,11 +2,12 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._arrays import Data, check_flag
@@ -23,15 +24,13 @@ from gdajax.select._tables import format_table
 from gdajax.select.leave_one_out import POOLING, loo_log_posterior
 from gdajax.select.tuning import (
     SCORES,
-    Measured,
-    Metric,
     Score,
+    centroid_parts,
     choose,
     comparable,
+    friedman_parts,
     friedman_strengths,
     measure,
-    measure_centroids,
-    measure_friedman,
     metric_of,
 )
 
@@ -83,32 +82,32 @@ def _friedman_candidate(pooling: float, shrinkage: float) -> Candidate:
 
 
 def _default_candidates(
-    x: Data, y: Data, sample: Sample, common: Options, metrics: tuple[Metric, ...]
-) -> tuple[list[Candidate], list[Measured], NDArray[Any]]:
-    """The candidates, their scores, and their order from the most regularised to the least."""
-    grids = np.array(POOLING), np.array(FINE_SHRINKAGE)
-    full = measure_friedman(x, y, sample, grids, metrics, **common)  # It raises for bad values.
+    x: Data, y: Data, sample: Sample, common: Options
+) -> tuple[list[Candidate], Iterator[Array], NDArray[Any]]:
+    """The candidates, their log-posteriors, and their order from the most regularised down."""
     prior, unbiased = common["class_prior"], common["unbiased"]
+    grids = np.array(POOLING), np.array(FINE_SHRINKAGE)
     rule = Rule(prior, None, "diagonal", True, unbiased)
     # Rounded thresholds make a name that gives the very same model when it is typed in.
     exact = np.asarray(centroid_thresholds(sample, rule, NUM_THRESHOLDS))
     thresholds = [float(f"{threshold:.3g}") for threshold in exact[::-1]]
-    parts = measure_centroids(sample, rule, np.array(thresholds), metrics)
-    tried = [
-        (
-            f"ShrunkenCentroids({threshold:g})",
-            _options("diagonal", True, ShrunkenCentroids(threshold)),
-        )
-        for threshold in thresholds
+
+    def log_posteriors() -> Iterator[Array]:
+        # The grid comes first, since it raises for bad values.
+        yield from friedman_parts(x, y, grids, len(sample.x) * sample.num_classes, **common)
+        yield from centroid_parts(sample, rule, np.array(thresholds))
+        for kind, shared in _INDEPENDENT_KINDS.values():
+            yield loo_independent(sample, Rule(prior, None, kind, shared, unbiased))  # type: ignore[arg-type]
+
+    full = [_friedman_candidate(*pair) for pair in itertools.product(POOLING, FINE_SHRINKAGE)]
+    simple = [
+        (f"ShrunkenCentroids({value:g})", _options("diagonal", True, ShrunkenCentroids(value)))
+        for value in thresholds
     ]
-    for name, (kind, shared) in _INDEPENDENT_KINDS.items():
-        rule = Rule(prior, None, kind, shared, unbiased)  # type: ignore[arg-type]
-        parts.append(measure(loo_independent(sample, rule), sample, prior, metrics))
-        tried.append((name, _options(kind, shared)))
-    distinct = list({name: at for at, (name, _) in enumerate(tried)}.values())
-    by_strength = len(tried) + np.argsort(-friedman_strengths(*grids).ravel(), kind="stable")
-    tried += [_friedman_candidate(*pair) for pair in itertools.product(POOLING, FINE_SHRINKAGE)]
-    return tried, parts + full, np.r_[distinct, by_strength]
+    simple += [(name, _options(*kind)) for name, kind in _INDEPENDENT_KINDS.items()]
+    distinct = {name: at for at, (name, _) in enumerate(simple, len(full))}
+    by_strength = np.argsort(-friedman_strengths(*grids).ravel(), kind="stable")
+    return full + simple, log_posteriors(), np.r_[list(distinct.values()), by_strength]
 
 
 def best(
@@ -149,20 +148,16 @@ def best(
     metrics = SCORES | ({"score": metric} if callable(score) else {})
     functions = tuple(metrics.values())
     if candidates is None:
-        tried, parts, ranks = _default_candidates(x, y, sample, common, functions)
+        tried, log_p, ranks = _default_candidates(x, y, sample, common)
     elif not isinstance(candidates, Mapping) or not candidates:
         raise TypeError('candidates must map names to options, as {"lda": {"shared": True}} does.')
     else:
         tried = [(name, dict(options)) for name, options in candidates.items()]
         ranks = np.arange(len(tried))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FallbackWarning)  # The winner warns when it is fitted.
-            parts = [
-                measure(loo_log_posterior(x, y, **(common | options)), sample, prior, functions)
-                for _, options in tried
-            ]
-
-    scores, chance = map(np.asarray, comparable(parts))
+        log_p = (loo_log_posterior(x, y, **(common | options)) for _, options in tried)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # The winner warns when it is fitted.
+        scores, chance = map(np.asarray, comparable(measure(log_p, sample, prior, functions)))
     tried, scores, used = [tried[i] for i in ranks], scores[:, ranks], functions.index(metric)
     deciding = scores[used]
     winner = int(choose(deciding, -np.arange(len(tried), dtype=np.float32), chance[used]))

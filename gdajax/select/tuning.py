@@ -1,6 +1,6 @@
 """The choice of a regularizer's settings by leave-one-out. It works under `jit` and `vmap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -78,8 +78,8 @@ class Measured(NamedTuple):
 
 
 @jax.jit(static_argnums=3)
-def measure(
-    log_p: Float[Array, "*c n k"],
+def _measure(
+    parts: list[Array],
     sample: Sample,
     class_prior: Array | None,
     metrics: tuple[Metric, ...],
@@ -89,7 +89,8 @@ def measure(
     The only row of a class says nothing about the choice, and is left out.
     """
     (labels, weights), sizes = sample.memberships(), sample.sizes()
-    prior, log_p = held_prior(sizes, class_prior), log_p.reshape(-1, *log_p.shape[-2:])
+    prior = held_prior(sizes, class_prior)
+    log_p = lax.stop_gradient(jnp.concatenate([a.reshape(-1, *a.shape[-2:]) for a in parts]))
     weights = jnp.where(sample.accompanied(), weights * divide(prior, sizes.counts)[labels], 0)
 
     def of_one(index: Array) -> tuple[Array, Array]:
@@ -127,39 +128,36 @@ def choose(scores: Float[Array, " c"], strengths: Array, chance: ArrayLike) -> A
     return jnp.where(tied, strengths, -jnp.inf).argmax()
 
 
-def measure_friedman(
-    x: Data,
-    y: Data,
-    sample: Sample,
-    grids: tuple[AnyArray, AnyArray],
-    metrics: tuple[Metric, ...],
-    **options: Any,
-) -> list[Measured]:
-    """The scores of every pair, with λ varying slowest. The options are `loo_friedman_grid`'s."""
-    entries, parts = len(sample.x) * sample.num_classes, []
+def friedman_parts(
+    x: Data, y: Data, grids: tuple[AnyArray, AnyArray], entries: int, **options: Any
+) -> Iterator[Array]:
+    """`loo_friedman_grid` a part at a time, with λ varying slowest. `entries` is n·K."""
     for pooling in in_parts(grids[0], len(grids[1]) * entries):
         for shrinkage in in_parts(grids[1], entries):
-            log_p = loo_friedman_grid(x, y, pooling=pooling, shrinkage=shrinkage, **options)
-            parts.append(_measure_now(log_p, sample, options["class_prior"], metrics))
-    return parts
+            yield loo_friedman_grid(x, y, pooling=pooling, shrinkage=shrinkage, **options)
 
 
-def measure_centroids(
-    sample: Sample, rule: Rule, thresholds: AnyArray, metrics: tuple[Metric, ...]
+def centroid_parts(sample: Sample, rule: Rule, thresholds: AnyArray) -> Iterator[Array]:
+    """`loo_centroid_path` a part at a time."""
+    for part in in_parts(thresholds, len(sample.x) * sample.num_classes):
+        yield loo_centroid_path(sample, rule, part)
+
+
+def measure(
+    parts: Iterable[Array], sample: Sample, class_prior: Array | None, metrics: tuple[Metric, ...]
 ) -> list[Measured]:
-    """The scores of every threshold."""
-    return [
-        _measure_now(loo_centroid_path(sample, rule, part), sample, rule.class_prior, metrics)
-        for part in in_parts(thresholds, len(sample.x) * sample.num_classes)
-    ]
-
-
-def _measure_now(log_p: Array, *arguments: Any) -> Measured:
-    """`measure`, waited for, so that the posteriors are freed before the next are made."""
-    measured: Measured = measure(lax.stop_gradient(log_p), *arguments)
-    if not is_traced(measured):
-        measured.scores.block_until_ready()
-    return measured
+    """The scores of log-posteriors `(..., n, K)`. Small parts wait, to share a compilation."""
+    results: list[Measured] = []
+    waiting: list[Array] = []
+    for part in parts:
+        waiting.append(part)
+        del part
+        if 2 * sum(held.size for held in waiting) > MOST_HELD:
+            results.append(_measure(waiting, sample, class_prior, metrics))
+            waiting = []
+            if not is_traced(results[-1]):
+                results[-1].scores.block_until_ready()  # These are freed before the next are made.
+    return results + ([_measure(waiting, sample, class_prior, metrics)] if waiting else [])
 
 
 def friedman_strengths(pooling: AnyArray, shrinkage: AnyArray) -> AnyArray:
@@ -203,9 +201,10 @@ def tune_friedman(
     prior = check_class_prior(class_prior, rows.num_classes)
     options: dict[str, Any] = {"class_prior": prior, "weights": weights, "unbiased": unbiased}
     options["num_classes"] = rows.num_classes
-    parts = measure_friedman(
-        x, y, Sample.of(rows), grids, (metric,), standardize=standardize, **options
+    log_p = friedman_parts(
+        x, y, grids, len(rows.y) * rows.num_classes, standardize=standardize, **options
     )
+    parts = measure(log_p, Sample.of(rows), prior, (metric,))
     tuning: FriedmanTuning = _choose_pair(parts, *grids)
     regularizer = Friedman(tuning.pooling, tuning.shrinkage, standardize)
     return fit(x, y, regularizer=regularizer, **options), tuning
@@ -254,7 +253,9 @@ def tune_centroids(
         grid: AnyArray = centroid_thresholds(sample, rule, count)
     else:
         grid = check_grid(thresholds, "thresholds", float(np.finfo(np.float32).max))
-    parts = measure_centroids(*lax.stop_gradient((sample, rule, grid)), (metric,))
+    parts = measure(
+        centroid_parts(*lax.stop_gradient((sample, rule, grid))), sample, prior, (metric,)
+    )
     tuning: CentroidTuning = _choose_threshold(parts, grid)
     chosen = Rule(None, ShrunkenCentroids(tuning.threshold), "diagonal", True, rule.unbiased)
     return chosen.fit(x, y, weights, rows.num_classes, prior), tuning

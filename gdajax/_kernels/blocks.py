@@ -24,6 +24,8 @@ Axes: TypeAlias = tuple[Hashable, ...]
 
 # A long block would round its sums too coarsely, and leave the cache.
 SHORTEST_BLOCK, LONGEST_BLOCK = 16, 512
+# A chunk is skipped only as a whole, so those that may be skipped are this many times shorter.
+SKIPPING = 8
 
 
 def total(tree: T, axes: Axes) -> T:
@@ -66,6 +68,45 @@ def in_blocks(values: Array, rows: Array) -> Array:
     return jnp.moveaxis(take(values, jnp.maximum(rows, 0)), 1, -1)
 
 
+class Tier(NamedTuple):
+    """Some of the rows, as blocks in which the others have weight 0 and no missing cell."""
+
+    blocks: Blocks
+    needed: Array | None
+    """`(B,)`: whether a block holds any of them. None if nearly all do."""
+
+
+def in_tiers(blocks: Blocks, tiers: Array, count: int) -> tuple[Tier, ...]:
+    """Divide the rows by their tier `(B, n)`, which is 0 for most of them.
+
+    The rows of the higher tiers are gathered in short blocks, and those that are needed come first.
+    """
+
+    def only(blocks: Blocks, chosen: Array) -> Blocks:
+        observed = None if blocks.observed is None else blocks.observed | ~chosen[:, None]
+        return blocks._replace(weights=jnp.where(chosen, blocks.weights, 0), observed=observed)
+
+    order, parts = jnp.argsort(tiers, axis=1), tiers.shape[1] // SHORTEST_BLOCK
+
+    def shortened(array: Array) -> Array:
+        if array.ndim == 1:
+            return jnp.repeat(array, parts)
+        array = jax.vmap(lambda block, places: block[..., places])(array, order)
+        array = jnp.moveaxis(array.reshape(*array.shape[:-1], parts, SHORTEST_BLOCK), -2, 1)
+        return array.reshape(-1, *array.shape[2:])
+
+    short, short_tiers = jax.tree.map(shortened, (blocks, tiers))
+
+    def higher(tier: int) -> Tier:
+        chosen = short_tiers == tier
+        needed = chosen.any(1)
+        first = jnp.argsort(~needed)
+        whole: Tier = jax.tree.map(lambda a: take(a, first), Tier(only(short, chosen), needed))
+        return whole
+
+    return Tier(only(blocks, tiers == 0), None), *map(higher, range(1, count))
+
+
 def class_totals(values: Array, classes: Array, num_classes: int) -> Array:
     """Sums `(K, ...)` of one value for each block, in short runs so that little is rounded."""
     copies = min(64, len(classes) // (8 * num_classes))
@@ -78,6 +119,7 @@ def sum_blocks(
     common: Any,
     blocks: tuple[Blocks, Any],
     cost: int,
+    needed: Array | None = None,
 ) -> tuple[T, Array]:
     """Sum `function(by_class, common, block)` over the blocks, each meeting only its own class.
 
@@ -85,11 +127,12 @@ def sum_blocks(
     them. `function` gets that axis cut to the block's own class, unless the block is open, and
     its sums lead with an axis of the same kind. Its second result is one number for the block;
     those come back as `(B,)`. `cost` is the array elements that a row needs for one class.
+    Blocks that are not `needed` must add nothing, and are skipped where they lie together.
     """
     function, (count, size) = jax.jit(function), blocks[0].weights.shape
     num_classes = max(len(leaf) for leaf in jax.tree.leaves(by_class))
     has_open = blocks[0].open is not None
-    cost *= 2 * size * (num_classes if has_open else 1)
+    cost *= 2 * size * (num_classes if has_open else 1) * (1 if needed is None else SKIPPING)
 
     def add_open(fixed: Any, sums: T | None, chunk: Any) -> tuple[T, Array]:
         parts, numbers = jax.vmap(lambda block: function(*fixed, block))(chunk)
@@ -124,7 +167,7 @@ def sum_blocks(
             return add_open(fixed, None, blocks)
         return add_own(tuning, fixed, zeros(fixed, blocks), blocks)
 
-    def kernel(tuning: Tuning, fixed: Any, blocks: Any) -> tuple[T, Array]:
+    def kernel(tuning: Tuning, fixed: Any, blocks: Any, needed: Array | None) -> tuple[T, Array]:
         steps, together = even_chunks(count, tuning.chunk // cost)
         if steps == 1:
             return at_once(tuning, fixed, blocks)
@@ -142,10 +185,17 @@ def sum_blocks(
                 lambda: add_own(tuning, fixed, sums, chunk),
             )
 
-        chunks = jax.tree.map(stacked, blocks)
-        sums, numbers = lax.scan(jax.checkpoint(step), zeros(fixed, blocks), chunks)
+        def if_needed(sums: T, part: Any) -> tuple[T, Array]:
+            chunk, wanted = part
+            if wanted is None:
+                return step(sums, chunk)
+            nothing = jnp.zeros_like(chunk[0].weights[:, 0])
+            return branch(wanted, lambda: step(sums, chunk), lambda: (sums, nothing))
+
+        chunks = jax.tree.map(stacked, (blocks, needed))
+        sums, numbers = lax.scan(jax.checkpoint(if_needed), zeros(fixed, blocks), chunks)
         return sums, numbers.ravel()[:count]
 
     if count * cost <= CPU.chunk:
         return at_once(CPU, (by_class, common), blocks)
-    return tuned(kernel, (by_class, common), blocks)
+    return tuned(kernel, (by_class, common), blocks, needed)

@@ -1,12 +1,40 @@
 """The conditional distribution of each row's missing cells, at a cost set by how many there are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gdajax._kernels.arithmetic import einsum, matmul
 from gdajax._kernels.cholesky import inverse_cholesky
+
+# Each tier of rows is a program to compile, so their bounds are this factor apart,
+TIER_RATIO = 8
+# and a step of fewer multiplications than this has only one.
+WORTH_TIERS = 2**24
+
+
+def tier_bounds(num_rows: int, width: int, histogram: Any | None) -> tuple[int, ...]:
+    """Rising values of `most` for `condition`. Each row takes the first that covers its cells.
+
+    `histogram` counts the rows that miss 0, 1, ... cells, if that is known. The bounds are powers
+    of two or the width, so that data sets share a program.
+    """
+
+    def covering(cells: int) -> int:
+        return min(width, 1 << max(int(cells) - 1, 0).bit_length())
+
+    most, usual = width, 1
+    if histogram is not None:
+        totals = np.cumsum(histogram)
+        most, usual = (covering((totals >= part * totals[-1]).argmax()) for part in (1, 0.95))
+    if num_rows * most * width**2 < WORTH_TIERS or 4 * usual > most:
+        return (most,)
+    bounds = [most]
+    while bounds[0] >= TIER_RATIO * (1 if histogram is None else 4 * usual):
+        bounds.insert(0, covering(bounds[0] // TIER_RATIO))
+    return (*bounds,) if histogram is None else (usual, *bounds)
 
 
 class Conditional(NamedTuple):

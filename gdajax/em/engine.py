@@ -127,13 +127,14 @@ def _design(problem: Problem, sds: Array, axes: Axes) -> tuple[Design, Array]:
 
 def _step(fixed: Any, state: State) -> tuple[State, Array]:
     design, safeguard, regularizer, weight = fixed
+    expected = state.expected._replace(stats=state.family.complete(state.expected.stats, design))
     params, floored, scale = maximize(
-        state.expected, safeguard, regularizer, design.shared, state.floored
+        expected, safeguard, regularizer, design.shared, state.floored
     )
     components = Components.of(params, design, design.shared)
     family = state.family.improve(components, design)
     expected, terms = expect(components, family, design, scale)
-    return State(expected, family, params, floored), terms / weight
+    return State(expected, family.after(terms.sum() / weight), params, floored), terms / weight
 
 
 def _troubles(state: State, design: Design) -> tuple[Array, Array]:
@@ -228,6 +229,7 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     dtype = problem.reference.offsets.dtype
     safeguard = Safeguard.of(problem.reference, jnp.asarray(problem.floor, dtype), problem.yields)
     design, numbers = _design(problem, lax.stop_gradient(safeguard.sds), axes)
+    family, design = family.begin(design)
     shares = None if shares is None else in_blocks(shares.astype(dtype), numbers)
     weights = design.class_sums(design.blocks.weights.sum(1))
     constants = design, safeguard, problem.regularizer, weights.sum()

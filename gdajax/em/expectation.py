@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, log, take
-from gdajax._kernels.blocks import Axes, Blocks, class_totals, sum_blocks, total
+from gdajax._kernels.blocks import Axes, Blocks, Tier, class_totals, sum_blocks, total
 from gdajax._kernels.components import (
     Metric,
     component_distances,
@@ -47,6 +47,8 @@ class Design:
     shared: Sharing = static()
     needs_fourth: bool = static()
     axes: Axes = static()
+    tiers: tuple[Tier, ...] = ()
+    """The same rows by their cost, if the family has divided them."""
 
     def class_sums(self, values: Array) -> Array:
         """Sums by class, over all devices, of one value for each block."""
@@ -112,6 +114,22 @@ class Gaussian:
     def cost(self) -> int:
         """The array elements that `terms` holds for each cell and component."""
         return 1
+
+    def begin(self, design: Design) -> tuple[Self, Design]:
+        """The family before the first step, and the rows as it needs them."""
+        return self, design
+
+    def passes(self, design: Design) -> list[tuple[Self, Tier]]:
+        """The parts of the rows, each with the family that works on it."""
+        return [(self, Tier(design.blocks, None))]
+
+    def complete(self, stats: Stats, design: Design) -> Stats:
+        """The expected statistics, with a value for whatever the rows leave open."""
+        return stats
+
+    def after(self, objective: Array) -> Self:
+        """The family after a step that reached this mean log-likelihood."""
+        return self
 
     def attach(self, components: Components, design: Design) -> Components:
         """Add the arrays that `terms` reads."""
@@ -242,15 +260,23 @@ def expect(
     divided so among its own class's components, of which only the means are read, as pivots.
     """
     scales = inverse_sqrt(scale) if design.needs_fourth and scale is not None else None
-    blocks = design.blocks if shares is None else design.blocks._replace(open=None)
-    sums, terms = sum_blocks(
-        functools.partial(_block_sums, structure_of(design.kind).correlated, design.shared),
-        components if shares is not None else family.attach(components, design),
-        (family, design.sds, scales),
-        (blocks, shares),
-        components.means[0].size * family.cost,
-    )
-    expected = _expected(total(sums, design.axes), components, family, design)
+    attached = components if shares is not None else family.attach(components, design)
+
+    def sums_of(family: Gaussian, tier: Tier) -> tuple[Sums, Array]:
+        blocks = tier.blocks if shares is None else tier.blocks._replace(open=None)
+        sums, terms = sum_blocks(
+            functools.partial(_block_sums, structure_of(design.kind).correlated, design.shared),
+            attached,
+            (family, design.sds, scales),
+            (blocks, shares),
+            components.means[0].size * family.cost,
+            tier.needed,
+        )
+        return sums, class_totals(terms, blocks.classes, len(design.centres))
+
+    parts = [sums_of(*part) for part in family.passes(design)]
+    sums, terms = total(jax.tree.map(lambda *a: functools.reduce(jnp.add, a), *parts), design.axes)
+    expected = _expected(sums, components, family, design)
     if design.needs_fourth and scales is None:
         expected = expected._replace(fourth=-jnp.ones_like(expected.stretch))
-    return expected, design.class_sums(terms)
+    return expected, terms

@@ -3,22 +3,31 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Bool, Int
 
 from gdajax._arrays import Data, check_flag, float_type, on_host
-from gdajax._kernels.arithmetic import divide, einsum, matmul, take
-from gdajax._kernels.blocks import Axes, Blocks, total
+from gdajax._kernels.arithmetic import divide, einsum, matmul, select, take
+from gdajax._kernels.blocks import Axes, Blocks, Tier, in_tiers, total
 from gdajax._kernels.components import component_distances
-from gdajax._kernels.missing import condition
-from gdajax._pytree import is_traced, pytree, static
+from gdajax._kernels.control import branch
+from gdajax._kernels.missing import condition, tier_bounds
+from gdajax._pytree import pytree, static
 from gdajax._rows import Chunk, Rows
-from gdajax.covariance import Kind
+from gdajax.covariance import Kind, structure_of
+from gdajax.em.borrowing import (
+    borrowed,
+    has_unseen_pairs,
+    scarce_columns,
+    with_pooled_spread,
+    without_unseen_links,
+)
 from gdajax.em.engine import on_devices, report, single_component, solve
 from gdajax.em.expectation import Components, Design, Gaussian, Terms
 from gdajax.em.loop import Info
@@ -29,17 +38,73 @@ from gdajax.params import Params
 from gdajax.regularizers import Regularizer
 from gdajax.stats import Stats, summarize_rows
 
+# A class's borrowed columns are part of what it borrows from. The likelihood cannot show when that
+# has settled, so each step goes round several times.
+ROUNDS = 8
+
 
 @pytree
 class MissingCells(Gaussian):
-    """Each missing cell is replaced by its conditional mean, and adds its conditional variance."""
+    """Each missing cell is replaced by its conditional mean, and adds its conditional variance.
 
-    most: int = static()
-    """A bound on the missing cells of one row, for full covariances; otherwise 1."""
+    EM leaves what the cells do not determine near its start. Where there is any such thing, the
+    first steps therefore fit one Gaussian to all classes, from which they then start alike.
+    """
+
+    scarce: Bool[Array, "k d"] | None
+    """The columns that a class borrows. Its own few cells in them count as missing."""
+    tied_steps: Any
+    """The most steps for which the classes will yet be one."""
+    tolerance: Any
+    """They part when a step changes the `objective` by less than this."""
+    objective: Any
+    most: tuple[int, ...] = static()
+    """The bounds on a row's missing cells in each tier, for full covariances; otherwise 1."""
 
     @property
     def cost(self) -> int:
-        return self.most
+        return self.most[0]
+
+    def begin(self, design: Design) -> tuple[Self, Design]:
+        blocks, kept, tied = design.blocks, design.sds > 0, jnp.asarray(False)
+        assert blocks.observed is not None
+        observed = blocks.observed
+        if self.scarce is not None:
+            observed &= ~take(self.scarce, blocks.classes)[..., None]
+            tied = (self.scarce & kept[None]).any()
+        design = replace(design, blocks=blocks._replace(observed=observed))
+        if structure_of(design.kind).correlated and not design.shared:
+            tied |= has_unseen_pairs(design)
+        if len(self.most) > 1:
+            counts = (~observed & kept[None, :, None]).sum(1)
+            tiers = (counts[..., None] > np.array(self.most[:-1])[None, None]).sum(-1)
+            design = replace(design, tiers=in_tiers(design.blocks, tiers, len(self.most)))
+        # The classes must part before the loop can take the tied fit for converged.
+        rounding = 16 * float(jnp.finfo(design.sds.dtype).eps) * (len(kept) + 2)
+        tolerance = 2 * lax.stop_gradient(self.tolerance) + rounding + 1e-7
+        steps, objective = jnp.where(tied, self.tied_steps, 0), jnp.full_like(design.unit, jnp.inf)
+        return replace(self, tied_steps=steps, tolerance=tolerance, objective=objective), design
+
+    def passes(self, design: Design) -> list[tuple[Self, Tier]]:
+        tiers = design.tiers or (Tier(design.blocks, None),)
+        return [(replace(self, most=(q,)), tier) for q, tier in zip(self.most, tiers, strict=True)]
+
+    def complete(self, stats: Stats, design: Design) -> Stats:
+        tied, kept = self.tied_steps > 0, design.sds > 0
+        scarce = None if self.scarce is None else self.scarce & kept[None]
+        needed = tied if scarce is None else tied | scarce.any()
+
+        def general() -> Stats:
+            rounds = 1 if scarce is None else ROUNDS
+            lent = lax.fori_loop(0, rounds, lambda _, own: borrowed(own, scarce, tied, kept), stats)
+            return select(needed, lent, stats)
+
+        return branch(needed, general, lambda: stats)
+
+    def after(self, objective: Array) -> Self:
+        settled = jnp.abs(objective - self.objective) < self.tolerance
+        steps = jnp.where(settled, 0, jnp.maximum(self.tied_steps - 1, 0))
+        return replace(self, tied_steps=steps, objective=lax.stop_gradient(objective))
 
     def attach(self, components: Components, design: Design) -> Components:
         if components.metric.whitening.ndim == 3:
@@ -63,7 +128,7 @@ class MissingCells(Gaussian):
 
         else:
             residuals = (x - means) * divide(1, sds)[None, :, None]
-            shifts, roots, log_det = condition(own.extra, residuals, missing, self.most)
+            shifts, roots, log_det = condition(own.extra, residuals, missing, self.most[0])
             x = x + shifts * sds[None, :, None]
 
             def unseen(weights: Array) -> Array:
@@ -77,16 +142,55 @@ class MissingCells(Gaussian):
         return Terms(x, -0.5 * (distances - (log_det + seen[None])[:, None]), None, unseen)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _filled(chunk: Chunk, axis_name: Hashable | None) -> Array:
-    """The rows with their class's mean in each NaN cell, or else the mean of all classes."""
+class Survey(NamedTuple):
+    """The pattern of the missing cells, among which count those of the scarce columns."""
 
-    def local(unused: None, rows: Any, axes: Axes) -> Array:
+    scarce: Bool[Array, "k d"]
+    histogram: Int[Array, " d_plus_1"]
+    """How many rows miss 0, 1, ... cells."""
+    apart: Bool[Array, "d d"] | None
+    """For full covariances, the recorded columns that no row has together."""
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _survey(chunk: Chunk, kind: Kind, shared: bool, axis_name: Hashable | None) -> Survey:
+    correlated = structure_of(kind).correlated
+
+    def local(unused: None, rows: Any, axes: Axes) -> Survey:
+        labels, weights, _ = replace(chunk, x=rows[0], y=rows[1], weights=rows[2]).memberships()
+        assert labels is not None
+        missing, dtype = jnp.isnan(rows[0]), float_type(rows[0])
+        weights = jnp.ones_like(labels, dtype) if weights is None else lax.stop_gradient(weights)
+        # A row counts as one cell, unless a weight above 1 repeats it.
+        copies = jnp.where(weights > 0, jnp.maximum(weights, 1), 0)
+        parts = jnp.where(missing, 0, copies[:, None]), copies
+        cells, sizes = total(
+            [jax.ops.segment_sum(p, labels, chunk.num_classes) for p in parts], axes
+        )
+        scarce = scarce_columns(cells, sizes > 0, correlated, shared)
+        missing, live = missing | take(scarce, labels), weights != 0
+        histogram = jax.ops.segment_sum(live.astype(jnp.int32), missing.sum(1), len(cells[0]) + 1)
+        apart = None
+        if correlated:
+            seen = (live[:, None] & ~missing).astype(dtype)
+            together = total(matmul(seen.T, seen), axes) > 0
+            apart = ~together & jnp.outer(together.any(0), together.any(0))
+        return Survey(scarce, total(histogram, axes), apart)
+
+    return on_devices(local, None, (chunk.x, chunk.y, chunk.weights), axis_name, reduces=True)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _filled(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
+    """The rows with their class's mean in each NaN cell, and the overall one in scarce columns."""
+
+    def local(scarce: Array, rows: Any, axes: Axes) -> Array:
         labels, weights, _ = replace(chunk, x=rows[0], y=rows[1], weights=rows[2]).memberships()
         assert labels is not None
         x, count = rows[0].astype(float_type(rows[0])), chunk.num_classes
         weights = jnp.ones_like(x[:, 0]) if weights is None else weights
-        seen = jnp.where(jnp.isnan(x), 0, weights[:, None])
+        missing = jnp.isnan(x) | (take(scarce, labels) & jnp.isfinite(x))
+        seen = jnp.where(missing, 0, weights[:, None])
 
         def means(groups: Array, count: int) -> tuple[Array, Array]:
             # About one of the group's own values, the mean of a constant is exact.
@@ -98,32 +202,37 @@ def _filled(chunk: Chunk, axis_name: Hashable | None) -> Array:
             return pivots + divide(sums, counts), counts
 
         (own, counts), (overall, _) = means(labels, count), means(jnp.zeros_like(labels), 1)
-        return jnp.where(jnp.isnan(x), take(jnp.where(counts > 0, own, overall), labels), x)
+        return jnp.where(missing, take(jnp.where(counts > 0, own, overall), labels), x)
 
-    return on_devices(local, None, (chunk.x, chunk.y, chunk.weights), axis_name, reduces=False)
+    return on_devices(local, scarce, (chunk.x, chunk.y, chunk.weights), axis_name, reduces=False)
 
 
 def _summarize_filled(rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None) -> Stats:
     chunk = centred_chunk(rows)
-    stats = summarize_rows(replace(rows, x=_filled(chunk, axis_name)), kind, shared, axis_name)
+    scarce = _survey(chunk, kind, shared, axis_name).scarce
+    filled = replace(rows, x=_filled(chunk, scarce, axis_name))
+    stats: Stats = summarize_rows(filled, kind, shared, axis_name)
+    if _may_hold(scarce):
+        stats = with_pooled_spread(stats, scarce)
     if chunk.origin is None:
         return stats
     offsets = jnp.where(stats.counts[:, None] == 0, 0, stats.means)
     return replace(stats, origin=jax.tree.map(jnp.asarray, chunk.origin), offsets=offsets)
 
 
-def _most_missing(rows: Rows) -> int:
-    """A bound on the NaN cells in one row: a power of two, so that data sets share a trace."""
-    width = rows.x.shape[1]
-    if is_traced(rows.x):
-        return width
-    with jax.ensure_compile_time_eval():
-        counts = (rows.x != rows.x).sum(1)
-    if not on_host(counts):
-        return width
-    live = rows.weights is None or not on_host(rows.weights) or np.asarray(rows.weights) != 0
-    most = int(np.where(live, np.asarray(counts), 0).max())
-    return min(width, 1 << max(most - 1, 0).bit_length())
+def _may_hold(flags: Array) -> bool:
+    """Whether any flag is set, or they cannot be read."""
+    return not on_host(flags) or bool(np.asarray(flags).any())
+
+
+def _family(problem: Problem, survey: Survey) -> MissingCells:
+    scarce, histogram, _ = survey
+    most: tuple[int, ...] = (1,)
+    if problem.stats.covariance.correlated:
+        known = np.asarray(histogram) if on_host(histogram) else None
+        most = tier_bounds(len(problem.rows.x), problem.rows.x.shape[1], known)
+    steps = np.int32(problem.max_steps // 2)
+    return MissingCells(scarce if _may_hold(scarce) else None, steps, problem.tolerance, None, most)
 
 
 @jax.jit
@@ -155,8 +264,9 @@ def fit_incomplete(
     """Fit a Gaussian to each class by maximising the likelihood of the cells that are not NaN.
 
     That is the right estimate when cells are missing at random: when whether one is missing does
-    not depend on its own value, given the rest of its row. The options are those of
-    `fit_mixture`. Score incomplete rows with `observed=`, and fill them in with `impute`.
+    not depend on its own value, given the rest of its row. A column that a class hardly ever
+    records takes, given the other columns, its distribution over all classes. The options are those
+    of `fit_mixture`. Score incomplete rows with `observed=`, and fill them in with `impute`.
 
     Example:
         >>> x = [[0.0, 0.0], [1.0, 2.0], [2.0, 1.0], [3.0, 3.0], [9.0, float("nan")]]
@@ -179,6 +289,8 @@ def fit_incomplete(
         summarize=_summarize_filled,
         incomplete=True,
     )
-    family = MissingCells(_most_missing(rows) if problem.stats.covariance.correlated else 1)
-    params, info = single_component(solve(problem, family, FromPlainFit()))
+    survey = _survey(problem.rows, covariance, problem.stats.shared, axis_name)
+    params, info = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
+    if survey.apart is not None and _may_hold(survey.apart):
+        params = without_unseen_links(params, survey.apart)
     return _in_subspace(params, problem.reference), report(info, problem)

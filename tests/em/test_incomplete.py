@@ -1,5 +1,8 @@
 """`fit_incomplete` against direct maximisation, and `impute` against the regression formula."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -7,8 +10,18 @@ import pytest
 from scipy import optimize, special
 
 import gdajax as gda
+from gdajax._kernels import missing
+from gdajax.sklearn import GaussianClassifier
 from tests.em.support import climbs, with_holes
-from tests.support import base_data, central_difference, close, gaussian_log_joint, reference
+from tests.support import (
+    KINDS,
+    base_data,
+    central_difference,
+    close,
+    gaussian_log_joint,
+    over_kinds,
+    reference,
+)
 
 X, Y = base_data()
 HOLES = with_holes(X @ (np.eye(3) + 0.4))
@@ -95,6 +108,69 @@ def test_diagonal_covariances_are_the_moments_of_each_column(x64):
         HOLES, np.ones(3) / 3, *map(np.asarray, (params.means, params.covariances))
     )
     close(info.log_likelihood, joint[np.arange(120), Y].sum(), 1e-9)
+
+
+def correlated_classes(seed):
+    y, root = np.arange(600) % 2, np.linalg.cholesky(0.3 * np.eye(4) + 0.7)
+    x = np.random.default_rng(seed).normal(size=(600, 4)) @ root.T
+    return x + np.outer(y, [1.3, 0, 0, 0]) + [0, 0, 0, 5], y
+
+
+TRAIN, LABELS = correlated_classes(0)
+FRESH = correlated_classes(1)[0]
+
+
+def recorded(cells):
+    """With only so many cells of the last column in class 1."""
+    x = TRAIN.copy()
+    x[1::2, 3][cells:] = np.nan
+    return x
+
+
+@over_kinds(KINDS[:3])
+def test_a_column_that_a_class_hardly_records_says_nothing(kind):
+    without = gda.fit(TRAIN[:, :3], LABELS, unbiased=False, **kind)
+    expected = gda.predict_proba(without, FRESH[:, :3])
+    for cells in 0, 1, 2:
+        params, info = gda.fit_incomplete(recorded(cells), LABELS, **kind)
+        assert info.converged and climbs(info, 1e-6) and not params.fallback.any()
+        close(gda.predict_proba(params, FRESH), expected, 5e-3)
+
+
+def test_the_estimator_borrows_an_unrecorded_column_too():
+    with_it, without = (GaussianClassifier().fit(x, LABELS) for x in (recorded(0), TRAIN[:, :3]))
+    assert np.mean(with_it.predict(FRESH) == without.predict(FRESH[:, :3])) > 0.99
+
+
+def test_columns_that_are_never_seen_together():
+    def apart(rows):
+        x, half = TRAIN.copy(), np.arange(600) % 4 < 2
+        x[rows & half, 2] = x[rows & ~half, 3] = np.nan
+        params, info = gda.fit_incomplete(x, LABELS)
+        assert info.converged and climbs(info, 1e-6)
+        precisions = np.linalg.inv(params.covariances)
+        return -precisions[:, 2, 3] / np.sqrt(precisions[:, 2, 2] * precisions[:, 3, 3])
+
+    # The true partial correlation is 0.29.
+    close(apart(LABELS == 1), 0.29, 0.1)
+    close(apart(LABELS >= 0), 0, 1e-4)
+
+
+def test_each_row_is_worked_in_the_tier_of_its_own_missing_cells(x64, monkeypatch):
+    histogram = np.bincount(np.r_[np.ones(3999, int), 62], minlength=65)
+    assert missing.tier_bounds(4000, 64, histogram) == missing.tier_bounds(4000, 64, None)
+    assert missing.tier_bounds(4000, 64, None) == (1, 8, 64)
+
+    rng, y = np.random.default_rng(0), np.arange(3000) % 2
+    x = rng.normal(size=(3000, 8)) @ (np.eye(8) + 0.2) + y[:, None]
+    x[np.arange(3000), rng.integers(8, size=3000)] = x[7, 2:] = x[100:140, :3] = np.nan
+    x[1::2, 7] = np.where(np.arange(1500) < 2, 1.0, np.nan)
+    fit = functools.partial(gda.fit_incomplete, num_classes=2, tolerance=0, max_steps=6)
+    expected = fit(x, y)
+    monkeypatch.setattr(missing, "WORTH_TIERS", 0)
+    found = jax.jit(fit)(x, y)
+    close(found[0].covariances, expected[0].covariances, 1e-10)
+    close(found[1].history, expected[1].history, 1e-7)
 
 
 def test_infinite_cells_are_refused():

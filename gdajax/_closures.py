@@ -36,7 +36,7 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _describe(value: Any, names: tuple[str, ...]) -> tuple[Hashable, list[Any]]:
+def _describe(value: Any, names: tuple[str, ...]) -> tuple[Any, list[Any]]:
     """What tells a value from others, and the values inside it. `names` may be read from it."""
     if isinstance(value, jax.core.Tracer):
         return jax.core.Tracer, []
@@ -66,7 +66,7 @@ def _describe(value: Any, names: tuple[str, ...]) -> tuple[Hashable, list[Any]]:
 
 def _survey(root: Any) -> tuple[tuple[Hashable, ...], list[Any]]:
     """A key that changes with anything that can be reached from the root, and those objects."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     places: dict[Hashable, int] = {}
     reached: list[Any] = []
     pending: list[tuple[Any, tuple[str, ...]]] = [(root, ())]

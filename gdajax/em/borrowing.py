@@ -49,7 +49,7 @@ def has_unseen_pairs(design: Design) -> Bool[Array, ""]:
     ones = seen.astype(design.sds.dtype)
     together = design.class_sums(einsum("bin,bjn->bij", ones, ones))
     ample = jnp.diagonal(together, axis1=1, axis2=2) >= 2 * FEW_CELLS
-    return ((together < FEW_CELLS) & ample[:, None] & ample[..., None]).any()
+    return jnp.any((together < FEW_CELLS) & ample[:, None] & ample[..., None])
 
 
 @jax.jit

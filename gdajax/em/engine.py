@@ -236,7 +236,7 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     rounding = 4 * float(jnp.finfo(dtype).eps) * (x.shape[1] + 2)
 
     def noise(state: State) -> Array:
-        return rounding + BLUR_IN_OBJECTIVE * jnp.max(state.floored.blur)
+        return jnp.add(rounding, BLUR_IN_OBJECTIVE * state.floored.blur.max())
 
     def run_from(number: Any) -> Run[State]:
         expected = start(problem, design, number, shares)

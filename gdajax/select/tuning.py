@@ -144,7 +144,10 @@ def centroid_parts(sample: Sample, rule: Rule, thresholds: AnyArray) -> Iterator
 
 
 def measure(
-    parts: Iterable[Array], sample: Sample, class_prior: Array | None, metrics: tuple[Metric, ...]
+    parts: Iterable[Array],
+    sample: Sample,
+    class_prior: AnyArray | None,
+    metrics: tuple[Metric, ...],
 ) -> list[Measured]:
     """The scores of log-posteriors `(..., n, K)`. Small parts wait, to share a compilation."""
     results: list[Measured] = []

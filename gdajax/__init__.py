@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING
 from gdajax.construction import from_moments
 from gdajax.covariance import LowRank
 from gdajax.decisions import conditional_risk, decide
-from gdajax.diagnosis import Diagnosis, FallbackWarning, diagnose
+from gdajax.diagnosis import (
+    Diagnosis,
+    FallbackWarning,
+    FewRowsWarning,
+    PrecisionWarning,
+    diagnose,
+)
 from gdajax.estimation import estimate
 from gdajax.fisher import FisherBasis, fisher_basis, project, reduce_rank
 from gdajax.fitting import fit
@@ -35,6 +41,7 @@ __all__ = [
     "Diagnosis",
     "Ellipsoids",
     "FallbackWarning",
+    "FewRowsWarning",
     "FisherBasis",
     "FormatError",
     "Friedman",
@@ -44,6 +51,7 @@ __all__ = [
     "Model",
     "Moments",
     "Params",
+    "PrecisionWarning",
     "Regularizer",
     "Ridge",
     "ShrunkenCentroids",

@@ -22,6 +22,7 @@ from gdajax._arrays import (
     is_read_late,
     on_host,
 )
+from gdajax._digits import in_float32, in_float64, scores_in_double
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import row_layout
 from gdajax._kernels.distances import Polynomial
@@ -95,6 +96,17 @@ def evaluate(
 ) -> Array:
     """`prepare(model, extra)` applied to rows `(..., d)`, with unobserved cells marginalised."""
     rows = borrowed_rows(model, x)
+    if not scores_in_double(model, rows, observed, extra):
+        return _evaluate_rows(prepare, model, x, rows, observed, extra)
+    wanted = float_type(rows)
+    with jax.enable_x64(True):
+        result = _evaluate_rows(prepare, in_float64(model), x, rows, observed, extra)
+        return result.block_until_ready() if wanted == np.float64 else in_float32(result)
+
+
+def _evaluate_rows(
+    prepare: Prepare, model: Model, x: Data, rows: AnyArray, observed: Data | None, extra: Any
+) -> Array:
     if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(model)):
         model = jax.tree.map(hand_over, model)
     mask = None if observed is None else _mask(model, observed, x, rows.shape)

@@ -11,12 +11,18 @@ from gdajax._arrays import Names
 from gdajax._kernels.cholesky import least_variance
 from gdajax._origin import Origin
 from gdajax.covariance import Support
+from gdajax.covariance.diagonal import DiagonalFactor
+from gdajax.covariance.full import FullFactor
+from gdajax.params import Digits, Params
 from gdajax.stats import Stats
 
 T = TypeVar("T")
 N = TypeVar("N")
 
 BEYOND_FLOAT32 = "The model holds values beyond the range of float32. Use jax.enable_x64(True)."
+
+# Past this factor, the rounding of float32 would move a whitened row by over 1e-4.
+MOST_MAGNIFICATION = 500.0
 
 
 def map_nodes(kind: type[N], function: Callable[[N], N], tree: T) -> T:
@@ -32,6 +38,25 @@ def map_nodes(kind: type[N], function: Callable[[N], N], tree: T) -> T:
 def with_names(tree: T, names: Names) -> T:
     """The same model or statistics, of columns with these names."""
     return map_nodes(Origin, lambda origin: replace(origin, names=names), tree)
+
+
+def _digits_of(params: Params) -> Digits | None:
+    """What rounding takes from a host model, if its scores magnify that."""
+    factor, sizes = params.factor, np.abs(params.offsets).max(-2, keepdims=True)
+    if isinstance(factor, FullFactor):
+        whitening = np.tril(factor.whitening)
+        dropped = np.eye(params.num_features) * ~factor.support.kept[..., None, None, :]
+        if not np.isfinite(whitening).all():
+            return None
+        sizes = sizes + np.linalg.norm(np.linalg.inv(whitening + dropped), axis=-1)
+        scales, lost = np.abs(whitening).max(-2), whitening - whitening.astype(np.float32)
+    elif isinstance(factor, DiagonalFactor):
+        scales, lost = factor.inverse_sds, None
+    else:
+        return None
+    if not (scales * sizes > MOST_MAGNIFICATION).any():
+        return None
+    return Digits(params.offsets - params.offsets.astype(np.float32), lost)
 
 
 def to_float32(tree: T) -> T:
@@ -67,6 +92,9 @@ def to_float32(tree: T) -> T:
             extra = rounding + (sources * np.abs(old.combinations)).sum(-2)
         return replace(old, tolerance=old.tolerance + np.where(old.tolerance < 0, 0, extra))
 
+    def params(old: Params) -> Params:
+        return replace(old, digits=_digits_of(old))
+
     def narrow(leaf: Any) -> Any:
         narrowed = leaf.astype(np.float32)
         if (np.isinf(narrowed) & np.isfinite(leaf)).any():
@@ -75,5 +103,5 @@ def to_float32(tree: T) -> T:
 
     with np.errstate(over="ignore", invalid="ignore"):
         own = map_nodes(Support, support, map_nodes(Stats, stats, map_nodes(Origin, origin, own)))
-        narrowed: T = jax.tree.map(narrow, own)
+        narrowed: T = jax.tree.map(narrow, map_nodes(Params, params, own))
     return narrowed

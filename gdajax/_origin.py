@@ -1,5 +1,6 @@
 """A point near the data, from which every mean is measured so that large offsets cost no digits."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -16,6 +17,11 @@ def loses_digits(x: AnyArray, dtype: np.dtype[Any]) -> bool:
     if x.dtype.kind in "iu":
         return x.dtype.itemsize >= dtype.itemsize
     return x.dtype.itemsize > dtype.itemsize
+
+
+def vanishing_below(dtype: Any) -> float:
+    """The size under which the differences between values underflow, so that they count as 0."""
+    return float(jnp.finfo(dtype).tiny) / float(jnp.finfo(dtype).eps)
 
 
 def _split(x: AnyArray, dtype: np.dtype[Any]) -> tuple[Any, Any]:
@@ -60,7 +66,18 @@ class Origin:
         low = xp.where(high == a, lows[0], xp.where(high == b, lows[1], lows[2]))
         parts = [xp.where(xp.isfinite(high), part, 0) for part in (high, low)]
         high, low = lax.stop_gradient(parts) if xp is jnp else parts
-        return cls(high, low, names)
+        return cls(high, low, names).portable()
+
+    def portable(self) -> Self:
+        """The same point, in parts that keep its digits even if JAX rounds them to float32."""
+        if self.high.dtype != np.float64:
+            return self
+        if isinstance(self.high, np.ndarray):
+            fraction, exponent = np.frexp(self.high)
+            high = np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent)
+        else:
+            high = lax.reduce_precision(lax.stop_gradient(self.high), 11, 23)
+        return replace(self, high=high, low=(self.high - high) + self.low)
 
     def centre(self, x: AnyArray) -> Any:
         """x − origin, subtracted before any digit of `x` is lost. A host array stays one."""
@@ -88,9 +105,10 @@ class Origin:
         """What to add to an offset from this origin to measure it from `other`."""
         return (self.high - other.high) + (self.low - other.low)
 
-    def rounding(self) -> Float[Array, "*batch d"]:
-        """A bound on the error with which values near the origin are stored."""
-        return 4 * float(jnp.finfo(self.high.dtype).eps) * jnp.abs(lax.stop_gradient(self.high))
+    def rounding(self, reach: Array | float = 0.0) -> Float[Array, "*batch d"]:
+        """A bound on the error with which values within `reach` of the origin are stored."""
+        sizes = lax.stop_gradient(jnp.abs(self.high) + reach)
+        return 4 * float(jnp.finfo(sizes.dtype).eps) * sizes + vanishing_below(sizes.dtype)
 
     def column_order(self, names: Names) -> list[int] | None:
         """Where this origin's columns are among `names`; None if they need no reordering."""

@@ -38,6 +38,10 @@ MOST_SPARSE_CLASSES = 64
 LONG_LABELS = 2**20
 
 
+class NeedsDouble(ValueError):
+    """Host rows have lost too much in being rounded to float32."""
+
+
 def class_numbers(y: Any, num_classes: int) -> Any:
     """The labels as int32, with −1 for any that is not a class number."""
     xp: Any = np if isinstance(y, np.ndarray) else jnp
@@ -118,6 +122,8 @@ class Rows:
     weights: AnyArray | None
     num_classes: int
     names: Names
+    may_retry: bool = False
+    """Whether the fit will be done again in float64 if it raises `NeedsDouble`."""
 
     @classmethod
     def of(cls, x: Data, y: Data, weights: Data | None, num_classes: int | None) -> Self:

@@ -8,8 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import divide, select
-from gdajax._kernels.control import branch
-from gdajax._repair import fallback_shares
+from gdajax._repair import Shares
 from gdajax.moments import Moments, standardised_trace
 
 
@@ -46,7 +45,7 @@ class _Changes(NamedTuple):
 
 
 def sample_behind(
-    textbook: Moments, regularized: Moments, regularizer: object, fallback: Array | None = None
+    textbook: Moments, regularized: Moments, regularizer: object, fallback: Shares | None = None
 ) -> Float[Array, "k 6"]:
     """`Params.sample`, given what `regularizer` made of the textbook estimate, and any fallback."""
     moved = regularized.offsets is not textbook.offsets and regularizer is not None
@@ -58,12 +57,11 @@ def sample_behind(
     freedom = sums * divide(sums, squares)
 
     before = standardised_trace(textbook.covariance, textbook.scale)
-    changes = plain = _Changes(0 * sums, before, 0 * sums, jnp.ones_like(sums))
+    changes = _Changes(0 * sums, before, 0 * sums, jnp.ones_like(sums))
     if regularizer is not None:
-        changes = plain = _by_regularizer(plain, textbook, regularized, regularizer)
+        changes = _by_regularizer(changes, textbook, regularized, regularizer)
     if fallback is not None:
-        needed = (fallback > 0).any()
-        changes = branch(needed, lambda: _by_fallback(plain, regularized, needed), lambda: plain)
+        changes = _by_fallback(changes, regularized, lax.stop_gradient(fallback))
     bias = divide(sums * unit, textbook.by_group(textbook.divisors))
     bias = jnp.where((before > 0) & (sums > 0), bias * divide(changes.trace, before), 1)
     if moved:
@@ -99,8 +97,8 @@ def _by_moved_means(textbook: Moments, moments: Moments) -> Float[Array, " k"]:
     return 1 + divide(change, divide((1 + errors) * variances, fitted).sum(-1))
 
 
-def _by_fallback(old: _Changes, moments: Moments, needed: Array) -> _Changes:
-    borrowed, pooled, target = fallback_shares(moments, needed)
+def _by_fallback(old: _Changes, moments: Moments, shares: Shares) -> _Changes:
+    borrowed, pooled, target, unit = shares
     divisors, total = moments.by_group(moments.divisors), moments.divisors.sum()
     own = divide(1 - borrowed, divisors + old.pooling * (total - divisors))
     pooling = divide(own * old.pooling + divide(pooled, total), own + divide(pooled, total))
@@ -108,7 +106,7 @@ def _by_fallback(old: _Changes, moments: Moments, needed: Array) -> _Changes:
     def mixed(traces: Array) -> Array:
         return (1 - borrowed) * traces + pooled * (moments.divisor_shares() * traces).sum()
 
-    added = target * moments.varying.sum(dtype=target.dtype)
+    added = target * divide(unit, moments.scale).sum()
     trace = mixed(old.trace) + added
     target = divide(mixed(old.target * old.trace) + added, trace)
     return _Changes(pooling, trace, target, old.evenness)

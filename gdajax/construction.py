@@ -23,7 +23,6 @@ from gdajax._arrays import (
 from gdajax._kernels.arithmetic import poison
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced
-from gdajax._repair import is_singular
 from gdajax.covariance import Kind, LowRank, structure_of
 from gdajax.model import check_class_prior, normalise_prior
 from gdajax.params import Params
@@ -122,7 +121,9 @@ def _from_moments(
     everyone = jnp.ones(num_classes, bool)
     prior = normalise_prior(everyone if class_prior is None else class_prior, everyone, dtype)
     faults = jnp.stack(
-        jnp.broadcast_arrays(~jnp.isfinite(offsets).all(1), lopsided, is_singular(inflation))
+        jnp.broadcast_arrays(
+            ~jnp.isfinite(offsets).all(1), lopsided, covariance.is_singular(inflation)
+        )
     )
     parts = poison(faults.any() | jnp.isnan(prior).any(), (offsets, factor, prior))
     return Params.assemble(origin, *parts, kind, shared), faults

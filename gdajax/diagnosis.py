@@ -1,5 +1,8 @@
 """What happened in a fit."""
 
+import itertools
+import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -15,10 +18,20 @@ from gdajax._repair import CAUSES
 from gdajax.params import Params, over_batch
 
 MOST_LISTED = 20
+# With fewer degrees of freedom for each column, a full covariance's inverse is mostly noise.
+ROWS_A_COLUMN = 2
 
 
 class FallbackWarning(UserWarning):
     """A covariance estimate was singular, so every class was shrunk."""
+
+
+class PrecisionWarning(UserWarning):
+    """Part of a column's variation was too small to use, or to measure."""
+
+
+class FewRowsWarning(UserWarning):
+    """A full covariance rests on so few rows that the textbook estimate predicts poorly."""
 
 
 @pytree
@@ -30,7 +43,7 @@ class Diagnosis:
     constant: Bool[Array, "*batch d"]
     """The columns dropped for being constant."""
     dependent: Bool[Array, "*batch d"]
-    """The columns dropped as linear combinations of earlier ones."""
+    """The columns dropped as linear combinations of others."""
     condition: Float[Array, "*batch k"]
     """The condition number of each class's covariance, with the columns standardised."""
     shrinkage: Float[Array, "*batch k"]
@@ -56,11 +69,12 @@ class Diagnosis:
         if len(own.counts) > MOST_LISTED:
             lines.append(f"and {len(own.counts) - MOST_LISTED} more classes")
         for label, mask in ("constant", own.constant), ("dependent", own.dependent):
-            columns = [
-                j if self.names is None else self.names[j] for j in np.flatnonzero(mask).tolist()
-            ]
-            lines.append(f"{label} columns dropped: {_listed(columns) or 'none'}")
+            lines.append(f"{label} columns dropped: {_listed(_named(mask, self.names)) or 'none'}")
         return "\n".join(lines)
+
+
+def _named(mask: Any, names: Names) -> list[Any]:
+    return [j if names is None else names[j] for j in np.flatnonzero(mask).tolist()]
 
 
 def _listed(items: list[Any], most: int = MOST_LISTED) -> str:
@@ -102,7 +116,48 @@ def _diagnose(params: Params) -> Diagnosis:
     )
 
 
-def warn_of_fallback(params: Params, stacklevel: int) -> None:
+def warn(message: str, category: type[Warning]) -> None:
+    """A warning that points at the first line outside this package."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(
+        lambda f: f.f_globals.get("__name__", "").startswith("gdajax."), frames
+    )
+    warnings.warn(message, category, stacklevel=len(list(inside)) + 1)
+
+
+def warn_of_lost_columns(lost: Any, params: Params) -> None:
+    """Name any columns of which more than rounding was lost."""
+    kept, names = np.asarray(params.factor.support.mask) > 0.5, params.origin.names
+    if dropped := _named(lost & ~kept, names):
+        warn(
+            f"Dropped the columns {_listed(dropped, 10)} (params.kept_features). Other columns "
+            "explain all but about 1e-8 of their variance and the rest does not tell the classes "
+            "apart, or their values are too small for the float type to tell from 0.",
+            PrecisionWarning,
+        )
+    if faint := _named(lost & kept, names):
+        warn(
+            f"The columns {_listed(faint, 10)} tell the classes apart by a part of their variance "
+            "that is lost in rounding, so they get too little weight. Use fit on the rows, which "
+            "resolves more than Stats do, or work in float64.",
+            PrecisionWarning,
+        )
+
+
+def warn_of_few_rows(params: Params) -> None:
+    """Say that the textbook estimate is close to singular."""
+    width, counts = np.asarray(params.factor.support.mask).sum(), np.asarray(params.counts)
+    smallest = np.where(counts > 0, counts, np.inf).argmin()
+    whose = "pooled covariance" if params.shared else f"covariance of class {smallest}"
+    warn(
+        f"The {whose} has under {ROWS_A_COLUMN} degrees of freedom for each of its {width:.0f} "
+        "features, so this textbook estimate will predict poorly. gdajax.select.best chooses a "
+        "better model; or pass a regularizer, such as OAS().",
+        FewRowsWarning,
+    )
+
+
+def warn_of_fallback(params: Params) -> None:
     """Say which class was singular, and why."""
     causes = np.asarray(params.cause).astype(int)
     classes = np.flatnonzero(causes).tolist() or [0]
@@ -113,9 +168,8 @@ def warn_of_fallback(params: Params, stacklevel: int) -> None:
     else:
         others = f" So is that of class {_listed(classes[1:], 5)}." if classes[1:] else ""
         subject = f"The covariance of class {classes[0]} is singular: {reason}.{others}"
-    warnings.warn(
+    warn(
         f"{subject} Every class was shrunk, by up to {np.max(np.asarray(params.fallback)):.2g} "
         "(params.fallback). Pass a regularizer to choose the amount; gdajax.diagnose says more.",
         FallbackWarning,
-        stacklevel=stacklevel,
     )

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -11,36 +11,46 @@ import numpy as np
 from jax import Array
 
 from gdajax._arrays import AnyArray, Data, check_flag
-from gdajax._kernels.arithmetic import all_finite, poison
-from gdajax._kernels.cholesky import least_variance
+from gdajax._kernels.arithmetic import all_finite, poison, select
+from gdajax._kernels.cholesky import is_ill_conditioned
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import gathered
 from gdajax._kernels.loops import batched_in_cache
 from gdajax._pytree import is_traced
-from gdajax._repair import Repair, is_singular, repair
-from gdajax._rows import Chunk
+from gdajax._ranges import out_of_range, small_columns
+from gdajax._repair import Repair, repair, without_constants
+from gdajax._rows import Chunk, Rows
 from gdajax._sample import sample_behind
+from gdajax._sharpening import Source, on_need
 from gdajax._subspaces import subspaces_from_matrices, subspaces_from_rows, wide_covariance
 from gdajax.covariance import Kind, LowRank
-from gdajax.diagnosis import warn_of_fallback
+from gdajax.diagnosis import ROWS_A_COLUMN, warn_of_fallback, warn_of_few_rows, warn_of_lost_columns
 from gdajax.model import check_class_prior, normalise_prior
 from gdajax.moments import Moments
 from gdajax.params import Params
 from gdajax.regularizers import Regularizer, as_pytree
-from gdajax.stats import OUT_OF_RANGE, Stats
+from gdajax.stats import Stats
 
 
 class Status(enum.IntEnum):
     """How an estimate went. From BAD_STATS on, the model is NaN."""
 
     OK = 0
-    SINGULAR = 1
-    SHRUNK = 2
-    BAD_STATS = 3
-    NO_ROWS = 4
-    OUT_OF_RANGE = 5
-    BAD_PRIOR = 6
-    BAD_REGULARIZER = 7
+    LOST_COLUMNS = 1
+    FEW_ROWS = 2
+    SHRUNK = 3
+    BAD_STATS = 4
+    NO_ROWS = 5
+    OUT_OF_RANGE = 6
+    BAD_PRIOR = 7
+    BAD_REGULARIZER = 8
+
+
+class Outcome(NamedTuple):
+    params: Params
+    status: Array
+    lost: Array
+    """The columns of which more than rounding was lost."""
 
 
 class FromRows(NamedTuple):
@@ -86,9 +96,14 @@ def estimate_checked(
     regularizer: Regularizer | None,
     unbiased: bool,
     extra: FromRows,
+    rows: Rows | None = None,
+    axis_name: Hashable | None = None,
     check_rows: Callable[[], None] | None = None,
 ) -> Params:
-    """Estimate, and outside a transformation raise on bad values and warn of a fallback."""
+    """Estimate, and outside a transformation raise on bad values and warn of any trouble.
+
+    `rows` are those behind the statistics. `check_rows` names a bad one, in place of their own.
+    """
     if isinstance(kind, LowRank) and kind.rank >= stats.offsets.shape[1]:
         raise ValueError(f"{kind} needs more than {kind.rank} features; use covariance='full'.")
     prior = check_class_prior(class_prior, stats.offsets.shape[0])
@@ -96,32 +111,36 @@ def estimate_checked(
     run = functools.partial(
         estimate_with_status, *arguments, kind=kind, unbiased=check_flag(unbiased, "unbiased")
     )
-    # Most fits need no repair, so an eager call compiles that part only when it proves needed.
-    repairs = is_traced(arguments) or (extra.chunk is not None and regularizer is None)
+    # Wide data is sure to need a repair, and its covariances are held as rows already.
+    at_once = is_traced(arguments) or (extra.chunk is not None and regularizer is None)
+    sources = None if isinstance(kind, LowRank) else rows
     params: Params
-    params, status = run(repairs=repairs)
-    if not repairs and (is_traced(status) or np.asarray(status) == Status.SINGULAR):
-        params, status = run(repairs=True)
+    params, status, lost = on_need(run, stats, sources, axis_name, traced=at_once)
     if is_traced(status):
         return params
-    outcome = int(np.asarray(status))
-    if outcome == Status.SHRUNK:
-        warn_of_fallback(params, stacklevel=4)
-    elif outcome >= Status.BAD_STATS:
-        if check_rows is not None:
-            check_rows()
+    outcome = Status(int(np.asarray(status)))
+    if outcome >= Status.BAD_STATS:
+        if check := check_rows or (rows and rows.check_values):
+            check()
             # Good rows spoil their statistics only by overflow.
             outcome = Status.OUT_OF_RANGE if outcome == Status.BAD_STATS else outcome
-        raise ValueError(_failure(Status(outcome), stats, regularizer))
+        raise ValueError(_failure(outcome, stats, regularizer))
+    if outcome != Status.OK:
+        warn_of_lost_columns(np.asarray(lost), params)
+    if outcome == Status.SHRUNK:
+        warn_of_fallback(params)
+    elif outcome == Status.FEW_ROWS:
+        warn_of_few_rows(params)
     return params
 
 
 def _failure(status: Status, stats: Stats, regularizer: Regularizer | None) -> str:
+    if status == Status.OUT_OF_RANGE:
+        return out_of_range(stats)
     return {
         Status.BAD_STATS: "The statistics are not finite, because a row held a bad value or one "
         "too large to square. Outside jit, summarize names the row.",
         Status.NO_ROWS: "There are no rows to fit: x is empty, or every weight is 0.",
-        Status.OUT_OF_RANGE: OUT_OF_RANGE.format(dtype=stats.offsets.dtype),
         Status.BAD_PRIOR: "class_prior is zero for every class that has rows.",
         Status.BAD_REGULARIZER: f"{regularizer!r} gave no finite estimate: "
         + getattr(regularizer, "requirement", "it must return finite Moments."),
@@ -138,33 +157,26 @@ def _textbook(stats: Stats, kind: Kind, unbiased: bool, extra: FromRows) -> Mome
         covariance = subspaces_from_matrices(moments, kind.rank)
     elif extra.chunk is not None:
         covariance = wide_covariance(extra.chunk, stats.origin, moments)
-    # A class with no rows borrows the pooled covariance, so that everything about it is finite.
-    empty = (moments.by_group(moments.counts) == 0).astype(moments.counts.dtype)
-    return moments.replace(covariance=covariance).pool(empty)
+    return moments.replace(covariance=covariance).filled()
 
 
-def underflows(stats: Stats, moments: Moments) -> Array:
-    """Whether a column's values differ, but by too little to square."""
-    sizes = jnp.abs(stats.offsets).max(0)
-    differs = (sizes > stats.origin.rounding()) | moments.varying
-    return (differs & (moments.scale < least_variance(sizes.dtype))).any()
-
-
-@functools.partial(jax.jit, static_argnames=("kind", "unbiased", "repairs"))
+@functools.partial(jax.jit, static_argnames=("kind", "unbiased"))
 def estimate_with_status(
     stats: Stats,
     class_prior: Array | None,
     regularizer: Regularizer | None,
     extra: FromRows,
+    source: Source | None,
     *,
     kind: Kind,
     unbiased: bool,
-    repairs: bool = True,
-) -> tuple[Params, Array]:
-    """The pure core of `estimate`: the model, and its `Status`."""
-    cost = 8 * sum(leaf.size for leaf in jax.tree.leaves((stats, extra)))
-    core = functools.partial(_estimate, kind=kind, unbiased=unbiased, repairs=repairs)
-    return batched_in_cache(core, cost)(stats, class_prior, regularizer, extra)
+) -> tuple[Outcome, Array]:
+    """The pure core of `estimate`, and whether it needs a repair, for which it takes a `source`."""
+    core = functools.partial(_estimate, kind=kind, unbiased=unbiased)
+    if source is None or not source.is_spread:
+        cost = 8 * sum(leaf.size for leaf in jax.tree.leaves((stats, extra)))
+        core = batched_in_cache(core, cost + sum(leaf.size for leaf in jax.tree.leaves(source)))
+    return core(stats, class_prior, regularizer, extra, source)
 
 
 def _estimate(
@@ -172,18 +184,21 @@ def _estimate(
     class_prior: Array | None,
     regularizer: Regularizer | None,
     extra: FromRows,
+    source: Source | None,
     kind: Kind,
     unbiased: bool,
-    repairs: bool,
-) -> tuple[Params, Array]:
+) -> tuple[Outcome, Array]:
+    def regularize(textbook: Moments) -> Moments:
+        return textbook if regularizer is None else regularizer(textbook)
+
     textbook = _textbook(stats, kind, unbiased, extra)
-    moments = textbook if regularizer is None else regularizer(textbook)
-    counts, dtype = stats.counts, stats.offsets.dtype
+    moments, counts, dtype = regularize(textbook), stats.counts, stats.offsets.dtype
     prior = normalise_prior(counts if class_prior is None else class_prior, counts != 0, dtype)
+    too_small, vanishing = small_columns(stats, textbook.scale)
     faults = [
         (~all_finite(counts), Status.BAD_STATS),
         (counts.sum() == 0, Status.NO_ROWS),
-        (~all_finite(textbook.scale) | underflows(stats, textbook), Status.OUT_OF_RANGE),
+        (~all_finite(textbook.scale) | too_small.any(), Status.OUT_OF_RANGE),
         (~all_finite(prior), Status.BAD_PRIOR),
     ]
     if regularizer is not None:
@@ -191,27 +206,40 @@ def _estimate(
         faults.append((~all_finite(results), Status.BAD_REGULARIZER))
     bad = functools.reduce(jnp.logical_or, [fault for fault, _ in faults])
 
-    factor, inflation = moments.covariance.factor(moments.covariance.whole_support())
-    singular = is_singular(inflation).any() & ~bad
-    result = plain = Repair(factor, jnp.zeros_like(inflation), jnp.zeros_like(inflation))
-    if repairs:
-        rounding = stats.origin.rounding()
-        result = branch(singular, lambda: repair(moments, singular, rounding), lambda: plain)
-        failed = ~all_finite(result.fallback)
-        faults += [(failed, Status.OUT_OF_RANGE), (result.fallback.max() > 0, Status.SHRUNK)]
-        bad |= failed
-    else:
-        faults.append((singular, Status.SINGULAR))
+    factor, inflation = moments.covariance.factor(without_constants(moments, stats.origin))
+    ill = is_ill_conditioned(inflation).any() & ~bad
+    result = plain = Repair.needless(factor, moments)
+    is_full = kind == "full"
+
+    def repaired() -> Repair:
+        assert source is not None
+        sharp = moments
+        if is_full and extra.chunk is None:
+            sharp = regularize(_textbook(source.sharpen(stats), kind, unbiased, extra))
+            sharp = sharp.replace(covariance=sharp.covariance.with_root())
+        return select(ill, repair(sharp, stats.origin, plain, regularized=bool(regularizer)), plain)
+
+    if source is not None:
+        result = branch(ill, repaired, lambda: plain)
+    fallback = result.shares.reported(stats.shared)
+    failed = ~all_finite(fallback)
+    faults += [(failed, Status.OUT_OF_RANGE), (fallback.max() > 0, Status.SHRUNK)]
+    if is_full and regularizer is None:
+        few = (textbook.freedom < ROWS_A_COLUMN * result.factor.support.size - 0.5) & (counts > 0)
+        faults.append((few.any(), Status.FEW_ROWS))
+    lost = result.lost | vanishing
+    faults.append((lost.any(), Status.LOST_COLUMNS))
 
     status = jnp.int32(Status.OK)
     for fault, code in reversed(faults):
         status = jnp.where(fault, int(code), status)
     shrinkage, fallback, cause = (
-        jnp.broadcast_to(a, counts.shape) for a in (moments.shrinkage, *result[1:])
+        jnp.broadcast_to(a, counts.shape) for a in (moments.shrinkage, fallback, result.cause)
     )
     offsets, factor, prior, shrinkage, fallback = poison(
-        bad, (moments.offsets, result.factor, prior, shrinkage, fallback)
+        bad | failed, (moments.offsets, result.factor, prior, shrinkage, fallback)
     )
-    sample = sample_behind(textbook, moments, regularizer, result.fallback if repairs else None)
+    sample = sample_behind(textbook, moments, regularizer, source and result.shares)
     record = counts, shrinkage, fallback, cause, sample
-    return Params(stats.origin, offsets, factor, prior, *record, kind, stats.shared), status
+    params = Params(stats.origin, offsets, factor, prior, *record, kind, stats.shared)
+    return Outcome(params, status, lost), ill

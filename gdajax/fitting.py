@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gdajax._arrays import Data, check_flag
+from gdajax._digits import with_enough_digits
 from gdajax._fourth_moments import fourth_moments
 from gdajax._limits import check_memory, fits_in_memory
 from gdajax._rows import Rows
@@ -33,8 +34,8 @@ def fit(
 ) -> Params:
     """Fit a Gaussian to each class. The defaults give QDA, and `shared=True` gives LDA.
 
-    A non-singular estimate is returned exactly. A singular one loses its redundant columns, and
-    if that is not enough, every class is shrunk, by the amount in `params.fallback`.
+    The estimate is the textbook one, however ill-conditioned, without any redundant columns. If it
+    is singular even so, every class is shrunk, by the amount in `params.fallback`.
 
     Args:
         x: rows `(n, d)`.
@@ -58,19 +59,24 @@ def fit(
         >>> print(f"{gda.predict_proba(params, [0.5])[1]:.4f}")
         0.6225
     """
-    rows, shared = Rows.of(x, y, weights, num_classes), check_flag(shared, "shared")
-    extra = FromRows() if axis_name is not None else _low_rank_route(rows, covariance, shared)
-    stats = summarize_rows(
-        rows, covariance if extra.chunk is None else "diagonal", shared, axis_name
-    )
-    if getattr(regularizer, "needs_rows", False):
-        options = structure_of(covariance).correlated, check_flag(unbiased, "unbiased")
-        parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
-        fourth = functools.reduce(jnp.add, parts)
-        extra = extra._replace(fourth=fourth if axis_name is None else lax.psum(fourth, axis_name))
-    return estimate_checked(
-        stats, covariance, class_prior, regularizer, unbiased, extra, rows.check_values
-    )
+    rows = Rows.of(x, y, weights, num_classes)
+    shared, unbiased = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
+
+    def fit_rows(rows: Rows) -> Params:
+        extra = FromRows() if axis_name is not None else _low_rank_route(rows, covariance, shared)
+        kind = covariance if extra.chunk is None else "diagonal"
+        stats = summarize_rows(rows, kind, shared, axis_name)
+        if getattr(regularizer, "needs_rows", False):
+            options = structure_of(covariance).correlated, unbiased
+            parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
+            fourth = functools.reduce(jnp.add, parts)
+            fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
+            extra = extra._replace(fourth=fourth)
+        return estimate_checked(
+            stats, covariance, class_prior, regularizer, unbiased, extra, rows, axis_name
+        )
+
+    return with_enough_digits(fit_rows, rows)
 
 
 def _low_rank_route(rows: Rows, kind: Kind, shared: bool) -> FromRows:

@@ -13,15 +13,16 @@ from jaxtyping import Float
 from gdajax._arrays import Data, as_array, on_host
 from gdajax._evaluation import evaluate
 from gdajax._kernels.arithmetic import all_finite, log, matmul, poison, sqrt, two_sum
+from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.quantiles import chi_squared_quantile
 from gdajax._kernels.spectral import graded_eigenpairs
 from gdajax._limits import check_memory
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced
-from gdajax._repair import is_singular, without_redundant
 from gdajax.covariance import Covariance, Kind
-from gdajax.covariance.full import FullCovariance
+from gdajax.covariance.dependence import drop_dependent
+from gdajax.covariance.full import FullCovariance, RootCovariance
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.model import check_model
 from gdajax.params import Params
@@ -194,8 +195,10 @@ def transform(params: Params, matrix: Data, shift: Data = 0.0) -> Params:
 
 def _mapped(params: Params, matrix: Array) -> tuple[Covariance, Kind]:
     covariance = params.factor.covariance()
+    if matrix.ndim == 2 and isinstance(covariance, RootCovariance):
+        return covariance.mapped(matrix), "full"
     if matrix.ndim == 2:
-        return FullCovariance(matmul(covariance.apply(matrix), matrix.T[None])), "full"
+        return FullCovariance(matmul(covariance.apply(matrix), matrix.T[None])).with_root(), "full"
     rescaled = covariance.rescaled(jnp.broadcast_to(matrix, (params.num_features,)))
     if params.kind != SphericalCovariance.kind:
         return rescaled, params.kind
@@ -222,17 +225,23 @@ def _transform(
     high, low = (point.high, point.low) if shift is None else (shift, jnp.zeros_like(point.low))
     high, error = two_sum(move(params.origin.high), high.astype(dtype))
     low = move(params.origin.low) + low.astype(dtype) + error
-    origin = Origin(high, low, None if matrix.ndim == 2 else params.origin.names)
+    origin = Origin(high, low, None if matrix.ndim == 2 else params.origin.names).portable()
 
     covariance, kind = _mapped(params, matrix)
     offsets, groups = move(params.offsets), len(covariance.variances())
     pooled = jax.lax.stop_gradient(covariance.pooled(jnp.full(groups, 1 / groups, dtype)))
     deviations = jax.lax.stop_gradient(offsets - offsets[:1]) / params.num_classes**0.5
-    constant = pooled.variances()[0] == 0
-    _, support = without_redundant(pooled, deviations, constant, origin.rounding(), jnp.inf)
+    support = varying = pooled.whole_support().without(
+        pooled.variances()[0] == 0, origin.rounding()
+    )
+    if varying.combinations is not None:
+        support = branch(
+            jnp.asarray(pooled.may_have_dependence(varying, deviations)),
+            lambda: drop_dependent(pooled, deviations, varying, origin.rounding()),
+            lambda: varying,
+        )
     factor, inflation = covariance.factor(support)
-    bad = is_singular(inflation).any() | ~all_finite(origin, offsets)
+    bad = covariance.is_singular(inflation).any() | ~all_finite(origin, offsets)
     offsets, factor, prior = poison(bad, (offsets, factor, params.class_prior))
-    return replace(
-        params, origin=origin, offsets=offsets, factor=factor, class_prior=prior, kind=kind
-    ), bad
+    moved = replace(params, origin=origin, offsets=offsets, factor=factor, class_prior=prior)
+    return replace(moved, kind=kind, digits=None), bad

@@ -11,10 +11,8 @@ from gdajax._kernels.arithmetic import divide, inverse_sqrt, short_sum, sqrt, we
 from gdajax._kernels.cholesky import least_variance
 from gdajax._pytree import pytree, static
 from gdajax.covariance import Covariance
+from gdajax.covariance.dependence import SEPARATING_SCALE
 from gdajax.stats import Stats, by_group
-
-SEPARATING_SCALE = 1e-4
-"""A column that varies only between classes takes this part of its total variance as its scale."""
 
 
 @pytree
@@ -85,6 +83,11 @@ class Moments:
         """The effective number of rows in each class."""
         return divide(self.counts, self.row_weight)
 
+    @property
+    def freedom(self) -> Float[Array, " g"]:
+        """The degrees of freedom of each covariance: its effective rows, less one for each mean."""
+        return self.by_group(jnp.maximum(self.rows - 1, 0))
+
     def by_group(self, values: Float[Array, " k"]) -> Float[Array, " g"]:
         """The classes' own values, or their sum if they share a covariance."""
         return by_group(values, self.shared)
@@ -113,6 +116,12 @@ class Moments:
             return self
         mixed = self.covariance.scaled(1 - shares).plus(self.pooled().scaled(shares))
         return self.replace(covariance=mixed)
+
+    def filled(self) -> Self:
+        """With the pooled covariance for a class without rows, so that all about it is finite."""
+        if self.shared:
+            return self
+        return self.replace(covariance=self.covariance.filled(self.counts == 0, self.pooled()))
 
     def shrink(self, shares: Float[Array, " g"], unit: Float[Array, " d"] | None = None) -> Self:
         """Replace that share of each covariance by a multiple of diag(unit) with the same trace.

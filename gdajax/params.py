@@ -26,6 +26,7 @@ from gdajax._pytree import is_traced, jit, pytree, static
 from gdajax._sample import Sample, guessed_sample
 from gdajax.covariance import Factor, Kind, Support
 from gdajax.covariance.dependence import drop_dependent
+from gdajax.covariance.full import FullFactor
 from gdajax.model import Model, describe
 
 T = TypeVar("T")
@@ -33,6 +34,22 @@ T = TypeVar("T")
 OFF_SUBSPACE = 1e6
 """What a point adds to its squared distances by leaving the subspace of the training rows."""
 NOT_FITTED = -1.0
+
+
+@pytree
+class Digits:
+    """What a float64 model lost in being rounded to float32, where that would change its scores."""
+
+    offsets: Float[Array, "*batch k d"]
+    whitening: Float[Array, "*batch g d d"] | None
+
+    def added_to(self, params: "Params") -> "Params":
+        """The float64 model. If it has changed since, these are no more than rounding to it."""
+        factor, offsets = params.factor, params.offsets
+        if isinstance(factor, FullFactor) and np.shape(self.whitening) == factor.whitening.shape:
+            factor = replace(factor, whitening=factor.whitening + self.whitening)
+        offsets = offsets + self.offsets if self.offsets.shape == offsets.shape else offsets
+        return replace(params, offsets=offsets, factor=factor, digits=None)
 
 
 @pytree
@@ -59,6 +76,8 @@ class Params(Model):
     """How precise the estimates are, for `outliers.p_values`; 0 if they are taken as known."""
     kind: Kind = static()
     shared: bool = static()
+    digits: Digits | None = None
+    """Set only for ill-conditioned data that came with more digits than float32 has."""
 
     @classmethod
     def assemble(
@@ -186,7 +205,7 @@ class Params(Model):
                 support, mask=jnp.where(whole.dependent & observed, 1, support.mask)
             )
             none = jnp.zeros_like(self.offsets[:1])
-            return drop_dependent(pooled, none, candidates, self.origin.rounding())[0]
+            return drop_dependent(pooled, none, candidates, self.origin.rounding())
 
         if whole.combinations is not None:
             support = branch(whole.dependent, regroup, lambda: support)

@@ -17,16 +17,13 @@ from gdajax._kernels.devices import from_first, row_layout
 from gdajax._kernels.loops import batched_in_cache, fold_stretches
 from gdajax._kernels.moments import class_moments, exact_total
 from gdajax._limits import check_memory
-from gdajax._origin import Origin
+from gdajax._origin import Origin, loses_digits
 from gdajax._pytree import is_traced, jit, pytree, static
+from gdajax._ranges import check_digits, out_of_range
 from gdajax._rows import Chunk, Rows
 from gdajax.covariance import Kind, StoredCovariance, structure_of
 from gdajax.model import describe
 
-OUT_OF_RANGE = (
-    "The squares of x leave the range of {dtype}. Rescale the largest or smallest columns, or work "
-    "in float64."
-)
 # Rows are split only into parts that are this many times the size of their statistics.
 MERGE_MARGIN = 8
 
@@ -101,7 +98,7 @@ def summarize(
     stats = summarize_rows(rows, covariance, check_flag(shared, "shared"), axis_name)
     if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
         rows.check_values()
-        raise ValueError(OUT_OF_RANGE.format(dtype=rows.dtype))
+        raise ValueError(out_of_range(stats))
     return stats
 
 
@@ -135,6 +132,8 @@ def summarize_rows(
             total.offsets.block_until_ready()  # At most two chunks are in memory at once.
         total = part if total is None else _merge(total, part)
     assert total is not None
+    if isinstance(rows.x, np.ndarray) and loses_digits(rows.x, rows.dtype) and not is_traced(total):
+        check_digits(total, rows)
     return total
 
 

@@ -23,12 +23,21 @@ COLUMNS_PER_DEPENDENCE = 10
 
 
 def singular_below(dtype: Any) -> float:
-    """The share of a column's variance that the other columns must leave unexplained.
+    """The least share of a column's variance that a matrix of products can resolve.
 
-    In float32, exactly singular matrices measure up to 4e-6, or 2e-5 with discrete columns, and the
-    worst real data about 3e-4.
+    In float32, exactly singular matrices measure up to 4e-6, or 2e-5 with discrete columns.
     """
     return 3e-5 if jnp.finfo(dtype).bits == 32 else 1e-12
+
+
+def least_share(dtype: Any) -> float:
+    """The least share of a column's variance that the rows themselves can resolve."""
+    return (16 * float(jnp.finfo(dtype).eps)) ** 2
+
+
+def is_ill_conditioned(inflation: Array) -> Array:
+    """Whether a factor from products has lost too many digits, or may hide a redundant column."""
+    return ~(inflation < (1e4 if jnp.finfo(inflation.dtype).bits == 32 else 1e6))
 
 
 def least_variance(dtype: Any) -> float:
@@ -102,14 +111,15 @@ def _factorise_batched(size: int, batched: list[bool], matrices: Array) -> tuple
 
 
 @jax.custom_jvp
-def inverse_cholesky(matrices: Array) -> tuple[Array, Array]:
+def inverse_cholesky(matrices: Array, lower: Array | None = None) -> tuple[Array, Array]:
     """Lower-triangular W with W·A·Wᵀ = I for matrices `(..., d, d)`, and A's inflation.
 
     For a correlation matrix, the inflation is the largest variance inflation factor, max diag(A⁻¹);
     it has no gradient. Where the factorisation fails, it is infinite and W is the identity, so that
-    a caller who then discards W still has finite gradients.
+    a caller who then discards W still has finite gradients. If the Cholesky factors are given
+    as `lower`, the values come from those, and only the derivative from the matrices.
     """
-    whitening = _factorise(matrices)
+    whitening = _factorise(matrices) if lower is None else invert_lower(lower)
     precisions = short_sum(whitening**2, whitening.ndim - 2)
     # The bound keeps the derivative's products of three such factors in range.
     worked = (precisions < jnp.finfo(matrices.dtype).eps ** -2).all(-1)
@@ -125,7 +135,7 @@ def inverse_cholesky(matrices: Array) -> tuple[Array, Array]:
 
 
 @inverse_cholesky.defjvp
-def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+def _inverse_cholesky_jvp(primals: Any, tangents: Any) -> Any:
     # dW = −Φ(W·dA·Wᵀ)·W, where Φ keeps the lower triangle and halves the diagonal.
     whitening, inflation = inverse_cholesky(*primals)
     inner = matmul(matmul(whitening, tangents[0]), whitening.mT)

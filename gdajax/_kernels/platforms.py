@@ -54,6 +54,11 @@ def memory_bytes() -> float:
     return float("inf")
 
 
+def has_float64() -> bool:
+    """Whether the default device can work in float64."""
+    return jax.default_backend() != "tpu"
+
+
 def transfer_bytes() -> int:
     """How much of a host array to send to the device at a time.
 

@@ -82,7 +82,7 @@ def _sample(key: Array, posterior: Posterior, num_draws: int) -> Params:
         if concentration is not None:
             # Weighting by the mean, not the concentration, carries a bad posterior's NaN along.
             shares = jax.nn.softmax(jnp.log(shares) + log_mean_square(keys[2], 2 * concentration))
-        return replace(params, offsets=offsets, factor=factor, class_prior=shares)
+        return replace(params, offsets=offsets, factor=factor, class_prior=shares, digits=None)
 
     return jax.vmap(one)(jax.random.split(key, num_draws))
 

@@ -1,7 +1,7 @@
 """Conjugate priors: as a user states them, and as numbers for one data set."""
 
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +11,12 @@ from jaxtyping import Float
 from gdajax._arrays import Data, aligned, check_range, column_names, on_host
 from gdajax._kernels.arithmetic import all_finite, divide
 from gdajax._pytree import pytree
-from gdajax._repair import is_singular, without_redundant
+from gdajax._repair import judged_columns
 from gdajax.bayes._families import family_of
 from gdajax.covariance import StoredCovariance, Support
-from gdajax.moments import SEPARATING_SCALE, Moments
+from gdajax.covariance.base import TIGHT
+from gdajax.covariance.dependence import SEPARATING_SCALE, Columns
+from gdajax.moments import Moments
 from gdajax.stats import Stats, by_group
 
 
@@ -35,8 +37,9 @@ class Prior:
     mean: Data | None = None
     """A number, `(d,)` or `(K, d)`. By default, the mean of all rows."""
     scale: Data | None = None
-    """E[Σ]; by default, the pooled within-class variances. A number, or: variances `(d,)`,
-    `(d, d)` or `(K, d, d)` if full; `(d,)` or `(K, d)` if diagonal; `(K,)` if spherical."""
+    """E[Σ]; by default, the pooled within-class variances, lowered for columns that others nearly
+    explain. A number, or: variances `(d,)`, `(d, d)` or `(K, d, d)` if full; `(d,)` or `(K, d)` if
+    diagonal; `(K,)` if spherical."""
     strength: Data | None = None
     """The number of rows that `scale` is worth, or one for each class. By default d, or 1 if
     spherical, which is d values for each variance."""
@@ -148,16 +151,14 @@ def pooled_variances(moments: Moments) -> Float[Array, " d"]:
     return jnp.where(moments.divisors.sum() > 0, moments.scale, moments.scale / SEPARATING_SCALE)
 
 
-def _support(stats: Stats, search: bool) -> tuple[Support, Array]:
-    """The columns that are not redundant, and whether a search that was skipped is needed."""
-    moments = Moments.of(lax.stop_gradient(stats), unbiased=True)
-    pooled, deviations, rounding = moments.pooled(), moments.deviations(), stats.origin.rounding()
-    if search:
-        freedom = jnp.maximum(moments.rows - 1, 0).sum()
-        found = without_redundant(pooled, deviations, ~moments.varying, rounding, freedom)[1]
-        return found, jnp.asarray(False)
-    varying = pooled.whole_support().without(~moments.varying, rounding)
-    return varying, pooled.may_have_dependence(varying, deviations)
+def _columns(stats: Stats, search: bool) -> tuple[Columns, Array]:
+    """The verdict on the columns, and whether a search that was skipped is needed."""
+    moments, nothing = Moments.of(lax.stop_gradient(stats), unbiased=True), jnp.asarray(False)
+    if search or not stats.covariance.correlated:
+        return judged_columns(moments, stats.origin), nothing
+    pooled = moments.pooled()
+    varying = pooled.whole_support().without(~moments.varying, stats.origin.rounding())
+    return Columns.plain(varying), pooled.factor(varying)[1][0] * TIGHT >= 1
 
 
 def _given_scale(scale: Array, like: StoredCovariance) -> tuple[StoredCovariance, Array]:
@@ -166,7 +167,7 @@ def _given_scale(scale: Array, like: StoredCovariance) -> tuple[StoredCovariance
     if like.correlated and scale.ndim < 2:
         scale = jnp.diag(jnp.broadcast_to(scale, (width,)))
     given = like.of(jnp.broadcast_to(scale, entries.shape), width)
-    bad = is_singular(given.factor(given.whole_support())[1]).any()
+    bad = given.is_singular(given.factor(given.whole_support())[1]).any()
     if like.correlated:
         sds = jnp.sqrt(jnp.abs(given.variances()))
         bad |= (
@@ -176,19 +177,31 @@ def _given_scale(scale: Array, like: StoredCovariance) -> tuple[StoredCovariance
     return given, bad
 
 
-def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> tuple[Conjugate, Array, Array]:
-    """The numbers of a checked prior, whether they are bad, and whether `search` is needed."""
+class Resolved(NamedTuple):
+    """A prior's numbers for one data set."""
+
+    numbers: Conjugate
+    bad: Array
+    unsure: Array
+    """Whether columns may be dependent, so that it must be done again with a search."""
+    lost: Array
+    """The columns of which more than rounding was lost."""
+
+
+def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> Resolved:
+    """The numbers of a checked prior. A `search` for dependent columns needs roots in `stats`."""
     family, (num_classes, width) = family_of(stats.kind), stats.offsets.shape
     cells, dtype, nothing = family.cells(width), stats.offsets.dtype, jnp.asarray(False)
     ones, groups = jnp.ones(num_classes, dtype), len(stats.covariance.entries)
     zero = stats.covariance.of(jnp.zeros_like(stats.covariance.entries), width)
-    support, unsure = (
-        _support(stats, search) if drops_columns(prior) else (zero.whole_support(), nothing)
-    )
+    columns, unsure = Columns.plain(zero.whole_support()), nothing
+    if drops_columns(prior):
+        columns, unsure = _columns(stats, search)
+    support = columns.support
     if isinstance(prior, Jeffreys):
         df = -cells * by_group(ones, stats.shared) - family.excess(support)
         flat = Conjugate(jnp.zeros_like(stats.offsets), 0 * ones, zero, df, 0 * ones, support)
-        return flat, nothing, unsure
+        return Resolved(flat, nothing, unsure, columns.lost)
 
     moments = Moments.of(stats, unbiased=True)
     strength = jnp.maximum(support.size, 1) / cells if prior.strength is None else prior.strength
@@ -196,7 +209,8 @@ def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> tuple[Conjug
     centre = moments.centre()[None]
     offsets = jnp.broadcast_to(centre if prior.mean is None else prior.mean, stats.offsets.shape)
     if prior.scale is None:
-        scale, bad = zero.add_diagonal(jnp.ones_like(strength), pooled_variances(moments)), nothing
+        units = pooled_variances(moments) * columns.unit
+        scale, bad = zero.add_diagonal(jnp.ones_like(strength), units), nothing
         offsets = offsets if prior.mean is None else centre + support.extend(offsets - centre)
     else:
         scale, bad = _given_scale(prior.scale, zero)
@@ -215,4 +229,5 @@ def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> tuple[Conjug
         support,
     )
     positive = jnp.concatenate([strength, numbers.mean_strength, numbers.df, numbers.concentration])
-    return numbers, bad | ~(positive > 0).all() | ~all_finite(positive, offsets), unsure
+    bad |= ~(positive > 0).all() | ~all_finite(positive, offsets)
+    return Resolved(numbers, bad, unsure, columns.lost)

@@ -11,28 +11,33 @@ import numpy as np
 from jax import Array
 
 from gdajax._arrays import Data, as_array, check_count, check_flag
+from gdajax._digits import with_enough_digits
 from gdajax._evaluation import query_rows
 from gdajax._kernels.arithmetic import all_finite, divide, poison, select
+from gdajax._kernels.cholesky import is_ill_conditioned
+from gdajax._kernels.control import branch
 from gdajax._pytree import is_traced
-from gdajax._repair import is_singular
+from gdajax._ranges import out_of_range, small_columns
 from gdajax._rows import Rows
+from gdajax._sharpening import Source, on_need
 from gdajax.bayes._families import family_of
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import (
     Conjugate,
     Jeffreys,
     Prior,
+    Resolved,
     check_prior,
     drops_columns,
     needs_rows,
     resolve,
 )
 from gdajax.covariance import Kind
-from gdajax.estimation import underflows
+from gdajax.diagnosis import warn_of_lost_columns
 from gdajax.model import check_class_prior, check_model, normalise_prior
 from gdajax.moments import Moments
 from gdajax.params import Params
-from gdajax.stats import OUT_OF_RANGE, Stats, by_group, merge, summarize_rows
+from gdajax.stats import Stats, by_group, merge, summarize_rows
 
 
 class Faults(NamedTuple):
@@ -45,6 +50,13 @@ class Faults(NamedTuple):
     """`(K,)`."""
     singular: Array
     """`(G,)`."""
+
+
+class Outcome(NamedTuple):
+    posterior: Posterior
+    faults: Faults
+    lost: Array
+    """The columns of which more than rounding was lost."""
 
 
 def fit(
@@ -87,9 +99,12 @@ def fit(
         0.6176
     """
     family_of(covariance)
-    rows = Rows.of(x, y, weights, num_classes)
-    stats = summarize_rows(rows, covariance, check_flag(shared, "shared"), axis_name)
-    return posterior_of(stats, prior, class_prior, rows.check_values)
+
+    def fit_rows(rows: Rows) -> Posterior:
+        stats = summarize_rows(rows, covariance, check_flag(shared, "shared"), axis_name)
+        return posterior_of(stats, prior, class_prior, rows.check_values, rows, axis_name)
+
+    return with_enough_digits(fit_rows, Rows.of(x, y, weights, num_classes))
 
 
 def from_stats(
@@ -183,39 +198,41 @@ def posterior_of(
     prior: Prior | Jeffreys | None,
     class_prior: Data | None,
     check_rows: Callable[[], None],
+    rows: Rows | None = None,
+    axis_name: Hashable | None = None,
 ) -> Posterior:
-    """The posterior of statistics. Outside a transformation, a bad value raises."""
+    """The posterior of statistics, with their `rows` if at hand. Eagerly, a bad value raises."""
     family_of(stats.kind)
     known = check_class_prior(class_prior, stats.offsets.shape[0])
     if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
         check_rows()
     run = functools.partial(_fit, stats, check_prior(prior, stats), known)
-    return _checked(run, stats, check_rows)
+    return _checked(run, stats, check_rows, rows, axis_name)
 
 
 def _checked(
-    run: "functools.partial[tuple[Posterior, Faults, Array]]",
+    run: "functools.partial[tuple[Outcome, Array]]",
     stats: Stats,
     check_rows: Callable[[], None],
+    rows: Rows | None = None,
+    axis_name: Hashable | None = None,
 ) -> Posterior:
-    # Few data sets have dependent columns, so an eager call compiles the search only on need.
-    search = is_traced(run.args)
-    posterior, faults, unsure = run(search=search)
-    if not search and (is_traced(unsure) or np.asarray(unsure)):
-        posterior, faults, _ = run(search=True)
+    posterior, faults, lost = on_need(run, stats, rows, axis_name, traced=is_traced(run.args))
     if is_traced(faults):
         return posterior
-    faults = jax.device_get(faults)
+    faults, lost = jax.device_get((faults, lost))
     if any(fault.any() for fault in faults):
         check_rows()
         raise ValueError(_failure(faults, stats, isinstance(posterior.stated, Jeffreys)))
+    if lost.any():
+        warn_of_lost_columns(lost, posterior.params)
     return posterior
 
 
 def _failure(faults: Faults, stats: Stats, flat: bool) -> str:
     dtype, counts = stats.offsets.dtype, np.asarray(stats.counts)
     if faults.stats:
-        return OUT_OF_RANGE.format(dtype=dtype)
+        return out_of_range(stats)
     if faults.no_rows:
         return (
             "There are no rows to scale the prior from: x is empty, or every weight is 0. Give a "
@@ -246,8 +263,8 @@ def _failure(faults: Faults, stats: Stats, flat: bool) -> str:
 
 def _combine(
     stats: Stats, prior: Conjugate, stated: Prior | Jeffreys, known: Array | None
-) -> tuple[Posterior, Array]:
-    """The conjugate update, and the variance inflation of each Ψ."""
+) -> tuple[Posterior, Array, Array]:
+    """The conjugate update, the variance inflation of each Ψ, and whether that is singular."""
     counts, (num_classes, width) = stats.counts, stats.offsets.shape
     cells, rows = family_of(stats.kind).cells(width), by_group(counts, stats.shared)
     strength, df = prior.mean_strength + counts, prior.df + cells * rows
@@ -270,23 +287,27 @@ def _combine(
     probabilities = normalise_prior(shares, everyone, counts.dtype)
     params = Params.assemble(stats.origin, offsets, factor, probabilities, stats.kind, stats.shared)
     df = jnp.broadcast_to(df, counts.shape)
-    return Posterior(params, df, strength, concentration, stats, prior, stated), inflation
+    # A proper posterior is never singular, so it is refused only when no digit of it is left.
+    singular = (
+        scale.is_singular(inflation) if isinstance(stated, Jeffreys) else jnp.isinf(inflation)
+    )
+    stats = replace(stats, covariance=stats.covariance.of(stats.covariance.entries, width))
+    return Posterior(params, df, strength, concentration, stats, prior, stated), inflation, singular
 
 
 def _judged(
-    posterior: Posterior, inflation: Array, no_rows: Array, bad_prior: Array
-) -> tuple[Posterior, Faults]:
-    """The posterior, NaN if anything is wrong with it, and what is."""
-    stats, flat = posterior.stats, isinstance(posterior.stated, Jeffreys)
-    # A proper posterior is never singular, so it is refused only when no digit of it is left.
-    lost = ~(inflation * jnp.finfo(inflation.dtype).eps < 0.5)
-    tiny = underflows(stats, Moments.of(stats, unbiased=True)) & drops_columns(posterior.stated)
+    stats: Stats, prior: Resolved, stated: Prior | Jeffreys, known: Array | None, no_rows: Array
+) -> tuple[Outcome, Array]:
+    """The posterior, NaN if anything is wrong with it, and whether it needs the rare path."""
+    posterior, inflation, singular = _combine(stats, prior.numbers, stated, known)
+    small = small_columns(stats, Moments.of(stats, unbiased=True).scale)
+    too_small, vanishing = (columns & drops_columns(stated) for columns in small)
     faults = Faults(
-        ~all_finite(stats.counts) | tiny,
+        ~all_finite(stats.counts) | too_small.any(),
         no_rows,
-        bad_prior | ~all_finite(posterior.class_prior),
+        prior.bad | ~all_finite(posterior.class_prior),
         ~((posterior.df > 0) & (posterior.mean_strength > 0)),
-        is_singular(inflation) if flat else lost,
+        singular,
     )
     bad = jnp.stack([fault.any() for fault in faults]).any()
     params = posterior.params
@@ -294,34 +315,60 @@ def _judged(
         bad, (params.offsets, params.factor, params.class_prior, posterior.df)
     )
     params = replace(params, offsets=offsets, factor=factor, class_prior=probabilities)
-    return replace(posterior, params=params, df=df), faults
+    outcome = Outcome(replace(posterior, params=params, df=df), faults, prior.lost | vanishing)
+    return outcome, (prior.unsure | is_ill_conditioned(inflation).any()) & ~faults.stats
 
 
-@functools.partial(jax.jit, static_argnames="search")
+def _carefully(
+    solve: Callable[[Stats, bool], tuple[Outcome, Array]], stats: Stats, source: Source | None
+) -> tuple[Outcome, Array]:
+    """`solve(stats, search)`, and again with roots and a search where that proves needed."""
+    plain, needed = solve(stats, False)
+    if source is None or not stats.covariance.correlated:
+        return plain, needed
+
+    def again() -> Outcome:
+        return select(needed, solve(source.sharpen(stats), True)[0], plain)
+
+    return branch(needed, again, lambda: plain), needed
+
+
+@jax.jit
 def _fit(
-    stats: Stats, stated: Prior | Jeffreys, known: Array | None, *, search: bool
-) -> tuple[Posterior, Faults, Array]:
-    prior, bad, unsure = resolve(stated, stats, search)
+    stats: Stats, stated: Prior | Jeffreys, known: Array | None, source: Source | None
+) -> tuple[Outcome, Array]:
     no_rows = (stats.counts.sum() == 0) & needs_rows(stated)
-    prior = replace(prior, df=poison(bad | no_rows, prior.df))  # Later updates are NaN too.
-    return *_judged(*_combine(stats, prior, stated, known), no_rows, bad), unsure
+
+    def solve(stats: Stats, search: bool) -> tuple[Outcome, Array]:
+        prior = resolve(stated, stats, search)
+        # Later updates are NaN too.
+        numbers = replace(prior.numbers, df=poison(prior.bad | no_rows, prior.numbers.df))
+        return _judged(stats, prior._replace(numbers=numbers), stated, known, no_rows)
+
+    return _carefully(solve, stats, source)
 
 
-@functools.partial(jax.jit, static_argnames="search")
-def _update(old: Posterior, stats: Stats, *, search: bool) -> tuple[Posterior, Faults, Array]:
+@jax.jit
+def _update(old: Posterior, stats: Stats, source: Source | None) -> tuple[Outcome, Array]:
     old = jax.tree.map(lambda leaf: leaf.astype(stats.offsets.dtype), old)
-    move, stated = old.origin.minus(stats.origin)[None], old.stated
-    prior, unsure = replace(old.prior, offsets=old.prior.offsets + move), jnp.asarray(False)
+    move, stated, nothing = old.origin.minus(stats.origin)[None], old.stated, jnp.asarray(False)
     if isinstance(stated, Prior) and stated.mean is not None:
         stated = replace(stated, mean=stated.mean + move)
-    if drops_columns(stated):
-        fresh, _, unsure = resolve(stated, stats, search)
-        before, now = prior.support.kept, fresh.support.kept
-        prior = replace(prior, support=select((before == now).all(), fresh.support, prior.support))
-        prior = select((now & ~before).any() | isinstance(stated, Jeffreys), fresh, prior)
     known = old.class_prior if old.concentration is None else None
-    bad = ~all_finite(prior.df)
-    return *_judged(*_combine(stats, prior, stated, known), jnp.asarray(False), bad), unsure
+
+    def solve(stats: Stats, search: bool) -> tuple[Outcome, Array]:
+        prior = replace(old.prior, offsets=old.prior.offsets + move)
+        unsure, before = nothing, prior.support.kept
+        if drops_columns(stated):
+            fresh, _, unsure, _ = resolve(stated, stats, search)
+            now = fresh.support.kept
+            support = select((before == now).all(), fresh.support, prior.support)
+            renewed = (now & ~before).any() | isinstance(stated, Jeffreys)
+            prior = select(renewed, fresh, replace(prior, support=support))
+        resolved = Resolved(prior, ~all_finite(prior.df), unsure, jnp.zeros_like(before))
+        return _judged(stats, resolved, stated, known, nothing)
+
+    return _carefully(solve, stats, source)
 
 
 @jax.jit

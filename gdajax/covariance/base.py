@@ -5,15 +5,19 @@ Both hold G matrices at once. G is the number of classes, or 1 when the classes 
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from gdajax._kernels.arithmetic import weighted_sum
+from gdajax._kernels.cholesky import singular_below
 from gdajax._kernels.distances import Polynomial, Scorer
 from gdajax.covariance.support import Support
+
+# A column is tight if the others explain all but this share of its variance.
+TIGHT = 1e-3
 
 
 class Covariance(ABC):
@@ -77,9 +81,38 @@ class Covariance(ABC):
         """A bound on the rank, or None if no column can be a combination of others."""
         return None
 
-    def may_have_dependence(self, support: Support, deviations: Float[Array, "k d"]) -> Array:
+    def may_have_dependence(self, support: Support, deviations: Float[Array, "k d"]) -> Any:
         """A cheap test that is False when a search for dependent columns would be wasted."""
         return jnp.asarray(False)
+
+    def root(self) -> Float[Array, "g m d"]:
+        """Rows whose outer products sum to each matrix, if columns can be dependent."""
+        raise TypeError(f"A {type(self).__name__} has no dependent columns to search for.")
+
+    def resolution(self) -> Array | float:
+        """The least share of a column's variance that can be told from rounding."""
+        return singular_below(self.variances().dtype)
+
+    def least_ridge(self) -> float:
+        """The share of its variances that must be added before a singular matrix factorises."""
+        return 30 * singular_below(self.variances().dtype)
+
+    def lift(self) -> Array | float:
+        """The share to add to a variance, so that a remainder which is lost in rounding has one."""
+        return self.resolution()
+
+    def is_singular(self, inflation: Array) -> Array:
+        """Whether these matrices, with this variance inflation, are singular up to rounding."""
+        return ~(inflation * self.resolution() < 1)
+
+    def with_root(self) -> "Covariance":
+        """The same matrices, in the form whose `factor` copes best with ill-conditioning."""
+        return self
+
+    def filled(self, empty: Bool[Array, " g"], other: Self) -> Self:
+        """With one matrix that `pooled` made in place of the `empty` ones."""
+        shares = empty.astype(self.variances().dtype)
+        return self.scaled(1 - shares).plus(other.scaled(shares))
 
 
 class StoredCovariance(Covariance):

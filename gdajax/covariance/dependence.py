@@ -1,99 +1,226 @@
-"""The search for columns that are linear combinations of earlier ones."""
+"""Which columns are redundant: explained by others, with nothing left that tells classes apart.
+
+A column's remainder is the variance that a regression on other columns leaves within the classes.
+Here the columns are standardised, so it is a share. Nothing here has a gradient.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from gdajax._kernels.arithmetic import inverse_sqrt, matmul
-from gdajax._kernels.cholesky import COLUMNS_PER_DEPENDENCE, singular_below
-from gdajax._kernels.devices import varying_like
-from gdajax.covariance.base import Covariance
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul
+from gdajax._kernels.cholesky import COLUMNS_PER_DEPENDENCE, least_share, singular_below
+from gdajax._kernels.sweep import Sweep, sweep
+from gdajax.covariance.base import TIGHT, Covariance
 from gdajax.covariance.support import Support
 
+# Where MASS and scikit-learn cut: the variance of a combination with coefficients of unit length.
+NEGLIGIBLE = 1e-8
+# Columns are taken in their order, unless one has under this part of the best remainder on offer.
+POSTPONED = 0.01
+# A remainder tells the classes apart if chance would do as well less than once in e to this power.
+SURPRISE = 7.0
+# Values that were rounded to a few digits give remainders whose variances differ by up to this.
+ROUNDED_SPREADS = 3.0
+# What is known only by the differences between classes takes this part of those as its variance.
+SEPARATING_SCALE = 1e-4
 
-class _Sweep(NamedTuple):
-    """A Cholesky factorisation of the correlations that passes over explained columns."""
 
-    rank: Array
-    last: Array
-    kept: Array
-    factor: Array
-    """`(r, d)`: a row for each kept column."""
-    coefficients: Array
-    """`(r, d)`: each column's regression on the kept columns before it."""
-    unexplained: Array
-    deviations: Array
-    """`(K, d)`: what that regression leaves of the class means."""
+class Classes(NamedTuple):
+    """What is known of the classes behind a pooled covariance."""
+
+    deviations: Float[Array, "k d"]
+    """The class means about their centre, times the roots of the class shares."""
+    freedom: Float[Array, " g"]
+    """The degrees of freedom of each covariance."""
+    roots: Float[Array, "g m d"] | None
+    """Of the classes' own covariances, if their spreads count."""
+
+
+class Columns(NamedTuple):
+    """The verdict on each column."""
+
+    support: Support
+    lost: Bool[Array, " d"]
+    """Dropped though its remainder was more than rounding, or else faint."""
+    faint: Bool[Array, " d"]
+    """Kept for its class means, though its remainder cannot be resolved."""
+    unit: Float[Array, " d"]
+    """The part of its variance that shrinkage takes as its unit: 1, or its remainder if tight."""
+
+    @classmethod
+    def plain(cls, support: Support) -> "Columns":
+        """The verdict on columns that are far from dependent."""
+        none = jnp.zeros_like(support.kept)
+        return cls(support, none, none, jnp.ones_like(support.mask))
+
+
+class _Search(NamedTuple):
+    """A sweep that has taken every column whose remainder can be resolved."""
+
+    sweep: Sweep
+    scales: Array
+    """The inverse standard deviations, and 0 for a column that was dropped beforehand."""
+    rounding: Array
+    """The remainder that rounding could give each column, in storage and in arithmetic."""
+    between: Array
+    """The variance of each remainder between the classes; 0 if rounding could explain it."""
+
+
+def _squared_length(coefficients: Array) -> Array:
+    return 1 + (coefficients**2).sum(0)
 
 
 def _noise_gain(coefficients: Array) -> Array:
     """How much each regression magnifies rounding; it matches `inverse_cholesky`'s inflation."""
-    squares = coefficients**2
-    return jnp.maximum(squares.max(0, initial=1), (1 + squares.sum(0)) / COLUMNS_PER_DEPENDENCE)
+    largest = (coefficients**2).max(0, initial=1)
+    return jnp.maximum(largest, _squared_length(coefficients) / COLUMNS_PER_DEPENDENCE)
+
+
+def _search(
+    pooled: Covariance, deviations: Array, scale: Array, support: Support, rounding: Array
+) -> _Search:
+    assert support.combinations is not None
+    scales, most = inverse_sqrt(jnp.where(support.kept, scale, 0)), len(support.combinations)
+    resolution = pooled.resolution()
+
+    def wanted(state: Sweep) -> Array:
+        resolved = state.remainders > resolution * _noise_gain(state.coefficients)
+        sizes = state.remainders / _squared_length(state.coefficients)
+        sizes = jnp.where(resolved & ~state.taken, sizes, 0)
+        least = POSTPONED * sizes.max()
+        return sizes > jnp.where(sizes.max() > NEGLIGIBLE, jnp.maximum(least, NEGLIGIBLE), least)
+
+    done = sweep(pooled.root()[0] * scales[None], deviations * scales[None], most, wanted)
+    # `rounding` is a bound, about four times what a few operations leave. Values with hardly any
+    # digits to spare may well be exact, as counts are.
+    stored = jnp.minimum((rounding * scales / 4) ** 2, singular_below(scale.dtype))
+    stored += matmul(stored[done.pivots], done.coefficients**2)
+    gain, between = _noise_gain(done.coefficients), (done.deviations**2).sum(0)
+    # Means keep all their digits, even where the covariances keep half.
+    in_means = stored + jnp.maximum(resolution**2, least_share(scale.dtype)) * gain
+    return _Search(
+        done, scales, stored + resolution * gain, jnp.where(between > in_means, between, 0)
+    )
+
+
+def _without(
+    search: _Search, dropped: Array, count: Array, support: Support, rounding: Array
+) -> Support:
+    """The support less the `dropped` columns, as combinations of the first `count` pivots."""
+    done, sds = search.sweep, divide(1, search.scales)
+    coefficients, remainders = done.stopped_at(count)
+    slopes = coefficients * search.scales[done.pivots, None] * jnp.where(dropped, sds, 0)[None]
+    allowed = jnp.maximum(search.rounding / 30, NEGLIGIBLE * _squared_length(coefficients))
+    spread = 10 * sds * jnp.sqrt(jnp.maximum(remainders, allowed))
+    tolerance = spread + rounding + matmul(rounding[done.pivots], jnp.abs(slopes))
+    support = support.without(dropped, tolerance)
+    places = done.places[support.first_kept(len(slopes))]
+    used = (places < count) & (jnp.arange(len(slopes)) < support.size)
+    return replace(support, combinations=jnp.where(used[:, None], slopes[places], 0))
 
 
 def drop_dependent(
     pooled: Covariance, deviations: Float[Array, "k d"], support: Support, rounding: Array
-) -> tuple[Support, Array]:
-    """Drop from `support` each column that earlier ones explain within the classes.
+) -> Support:
+    """Drop from `support` the columns of a known model that others explain, class means and all.
 
-    `deviations` are the class means about their centre, times the roots of the class shares.
-    `rounding` `(d,)` is the error with which each column is stored. The flag that is returned says
-    whether the same combinations explain the class means too. If not, the columns tell the classes
-    apart and must stay. Nothing here has a gradient.
+    `rounding` `(d,)` bounds the error with which each column is stored.
     """
     pooled, deviations, support, rounding = lax.stop_gradient(
         (pooled, deviations, support, rounding)
     )
-    assert support.combinations is not None
-    most, width = support.combinations.shape
-    variances, index = pooled.variances()[0], jnp.arange(width, dtype=jnp.int32)
-    inverse_sds = inverse_sqrt(jnp.where(support.kept, variances, 0))
-    cut = singular_below(variances.dtype)
+    search = _search(pooled, deviations, pooled.variances()[0], support, rounding)
+    dropped = support.kept & ~search.sweep.taken & (search.between == 0)
+    return _without(search, dropped, search.sweep.rank, support, rounding)
 
-    def candidates(sweep: _Sweep) -> Array:
-        return (index > sweep.last) & (sweep.unexplained > cut * _noise_gain(sweep.coefficients))
 
-    def keep_next(state: tuple[_Sweep, Array]) -> tuple[_Sweep, Array]:
-        sweep, j = state[0], state[1].argmax().astype(jnp.int32)
-        column = pooled.apply(jnp.where(index == j, inverse_sds, 0)[None])[0, 0] * inverse_sds
-        column = jnp.where(index >= j, column - matmul(sweep.factor[:, j], sweep.factor), 0)
-        slopes = column / sweep.unexplained[j]
-        coefficients = sweep.coefficients - jnp.outer(sweep.coefficients[:, j], slopes)
-        sweep = _Sweep(
-            rank=sweep.rank + 1,
-            last=j,
-            kept=sweep.kept | (index == j),
-            factor=sweep.factor.at[sweep.rank].set(column * lax.rsqrt(sweep.unexplained[j])),
-            coefficients=coefficients.at[sweep.rank].set(slopes),
-            unexplained=sweep.unexplained - column * slopes,
-            deviations=sweep.deviations - jnp.outer(sweep.deviations[:, j], slopes),
-        )
-        return sweep, candidates(sweep)
+def _surprising(statistic: Array, df: Array) -> Array:
+    """Whether a χ² statistic passes Laurent and Massart's bound on its upper tail."""
+    return statistic > df + 2 * jnp.sqrt(SURPRISE * df) + 2 * SURPRISE
 
-    empty, standardised = jnp.zeros_like(support.combinations), deviations * inverse_sds[None]
-    none = jnp.int32(0), jnp.int32(-1), jnp.zeros(width, bool)
-    start = _Sweep(*none, empty, empty, jnp.sign(inverse_sds), standardised)
-    # Given the zero coefficients, the compiler would reduce them itself, for seconds on wide data.
-    first = candidates(start._replace(coefficients=empty[:1]))
-    sweep, left = lax.while_loop(
-        lambda state: state[1].any() & (state[0].rank < most),
-        keep_next,
-        varying_like((start, first), (pooled, deviations, support)),
+
+def _spreads_differ(search: _Search, classes: Classes) -> Array:
+    """Bartlett's test on the variance that each class has in each remainder."""
+    if classes.roots is None:
+        return jnp.zeros_like(search.sweep.taken)
+    variances = (search.sweep.left_of(classes.roots * search.scales[None, None]) ** 2).sum(1)
+    # Rows that were once float32 have rounding errors whose size differs between the classes.
+    length = _squared_length(search.sweep.coefficients)
+    floor = jnp.maximum(search.rounding, float(np.finfo(np.float32).eps) ** 2 * 8 * length)
+    variances = jnp.maximum(variances, floor[None])
+    weights = jnp.maximum(classes.freedom - 1 / 3, 0)[:, None]
+    ratios = variances / divide((weights * variances).sum(0), weights.sum())[None]
+    statistic = (weights * (ratios - 1 - jnp.log(ratios))).sum(0)
+    least, most = (f(ratios, 0, initial=1, where=weights > 0) for f in (jnp.min, jnp.max))
+    others = (weights > 0).sum(dtype=weights.dtype) - 1
+    return _surprising(statistic, others) & (most > ROUNDED_SPREADS * least)
+
+
+def _units(search: _Search, count: Array, freedom: Array, kept: Array, telling: Array) -> Array:
+    """Each column's unit, from the least remainder that any well-estimated regression gives it."""
+    done = search.sweep
+    count = jnp.clip(freedom - jnp.maximum(freedom / 4, 4), 0, count).astype(count.dtype)
+    coefficients, remainders = done.stopped_at(count)
+    # A dependence that is exact, and says nothing of the classes, has nothing to be swamped.
+    counted = kept & ((remainders > search.rounding) | telling)
+    remainders = jnp.maximum(
+        remainders, jnp.where(done.taken, 0, SEPARATING_SCALE * search.between)
     )
+    precisions = jnp.where(counted, divide(1, jnp.maximum(remainders, search.rounding)), 0)
+    # The equation of one column can be solved for any of its pivots.
+    precisions = precisions.at[done.pivots].max((coefficients**2 * precisions[None]).max(1))
+    shares = jnp.maximum(freedom, 1) / jnp.maximum(freedom - count, 1) / jnp.maximum(precisions, 1)
+    # The power joins the two units without a jump.
+    return jnp.minimum(1, jnp.maximum(shares, jnp.minimum(shares / TIGHT, 1) ** 8))
 
-    dropped, noise = support.kept & ~sweep.kept, cut * _noise_gain(sweep.coefficients)
-    # Errors in the coefficients grow with the distance between the classes.
-    agrees = (sweep.deviations**2).sum(0) <= noise * (1 + 1e-3 * (standardised**2).sum(0))
-    explained = (~dropped | (agrees & (variances > 0))).all() & ~left.any()
 
-    sds, sources = jnp.sqrt(variances), jnp.nonzero(sweep.kept, size=most, fill_value=0)[0]
-    combinations = (
-        sweep.coefficients * inverse_sds[sources, None] * jnp.where(dropped, sds, 0)[None]
+def judge_columns(
+    pooled: Covariance, classes: Classes, scale: Array, support: Support, rounding: Array
+) -> Columns:
+    """Drop from `support` each column whose remainder is negligible and tells no classes apart.
+
+    `scale` `(d,)` holds the variances by which to standardise, and `rounding` bounds the error with
+    which each column is stored.
+    """
+    pooled, classes, scale, support, rounding = lax.stop_gradient(
+        (pooled, classes, scale, support, rounding)
     )
-    spread = 10 * sds * jnp.sqrt(jnp.maximum(sweep.unexplained, noise / 30))
-    tolerance = spread + rounding + matmul(rounding[sources], jnp.abs(combinations))
-    return replace(support.without(dropped, tolerance), combinations=combinations), explained
+    search = _search(pooled, classes.deviations, scale, support, rounding)
+    done, freedom = search.sweep, classes.freedom.sum()
+    remainders = jnp.maximum(done.remainders, least_share(scale.dtype))
+    # As many pivots as there are degrees of freedom explain any column, which shows nothing.
+    exhausted = done.rank > freedom - 0.5
+
+    others = jnp.maximum((classes.deviations != 0).any(1).sum(dtype=scale.dtype) - 1, 1)
+    spare = jnp.maximum(freedom - jnp.minimum(done.places, done.rank), 0)
+    # Means that a negligible remainder could not give show that an unresolved one is not so.
+    negligible = NEGLIGIBLE * _squared_length(done.coefficients)
+    within = jnp.where(done.taken, remainders, jnp.minimum(remainders, negligible))
+    statistics = spare * jnp.log1p(search.between / within)
+    telling = _surprising(statistics, others) | _spreads_differ(search, classes)
+    needed = done.taken & ((remainders > jnp.maximum(negligible, search.rounding)) | telling)
+
+    # A remainder depends on the pivots before it, so they all stay with it. The later ones stay
+    # too if they tell the classes apart together, or if a column beyond them does.
+    count = jnp.where(needed, done.places + 1, 0).max()
+    rest, beyond = done.taken & (done.places >= count), support.kept & ~done.taken & telling
+    together = _surprising(
+        jnp.where(rest, statistics, 0).sum(), others * rest.sum(dtype=spare.dtype)
+    )
+    count = jnp.where(exhausted | together | beyond.any(), done.rank, count)
+    dropped = support.kept & (done.places >= count) & ~beyond & ~exhausted
+
+    kept = support.kept & ~dropped
+    # Means that lie further apart still make a matrix singular, as a copy of the label does.
+    faint = beyond & (SEPARATING_SCALE * search.between <= pooled.resolution())
+    return Columns(
+        support=_without(search, dropped, count, support, rounding),
+        lost=faint | (dropped & (done.stopped_at(count)[1] > search.rounding)),
+        faint=faint,
+        unit=_units(search, count, freedom, kept, telling),
+    )

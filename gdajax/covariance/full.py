@@ -5,17 +5,29 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._kernels.arithmetic import einsum, inverse_sqrt, matmul
-from gdajax._kernels.cholesky import inverse_cholesky, invert_lower, least_variance, singular_below
+from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, matmul, select, sqrt
+from gdajax._kernels.cholesky import (
+    inverse_cholesky,
+    invert_lower,
+    is_ill_conditioned,
+    least_share,
+    least_variance,
+    singular_below,
+)
+from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.products import multiply_by_group
+from gdajax._kernels.roots import shifted_root, triangular_root
 from gdajax._kernels.triangular import triangular_cost, triangular_distances
 from gdajax._pytree import pytree
-from gdajax.covariance.base import Factor, StoredCovariance, worst_inflation
+from gdajax.covariance.base import TIGHT, Factor, StoredCovariance, worst_inflation
 from gdajax.covariance.support import Support
+
+# Up to this many columns, a search for dependent ones costs no more than a test for them.
+CHEAP_SEARCH = 64
 
 
 def _diagonal_matrices(diagonals: Array) -> Array:
@@ -69,15 +81,121 @@ class FullCovariance(StoredCovariance):
         inverse_sds = inverse_sqrt(jnp.where(live, variances, 0))
         # A dropped column enters as an independent one of unit variance, and leaves as zeros.
         stand_ins = _diagonal_matrices((~live).astype(variances.dtype))
-        whitening, inflation = inverse_cholesky(_both_sides(self.entries, inverse_sds) + stand_ins)
+        correlations = _both_sides(self.entries, inverse_sds) + stand_ins
+        whitening, inflation = inverse_cholesky(correlations, self._lower(inverse_sds, support))
         factor = FullFactor(whitening * inverse_sds[:, None], support)
         return factor, worst_inflation(support.kept, usable, inflation)
+
+    def _lower(self, inverse_sds: Array, support: Support) -> Array | None:
+        """The Cholesky factors of the correlations, if there is a better way to them."""
+        return None
 
     def most_independent(self) -> int:
         return self.entries.shape[-1]
 
-    def may_have_dependence(self, support: Support, deviations: Array) -> Array:
-        return self.factor(support)[1][0] * singular_below(deviations.dtype) >= 1
+    def with_root(self) -> "RootCovariance":
+        rows, shift = shifted_root(self.entries)
+        return RootCovariance(
+            self.entries, rows, jnp.maximum(4 * shift, singular_below(shift.dtype))
+        )
+
+
+@pytree
+class RootCovariance(FullCovariance):
+    """Full matrices that are also held as roots, so that ill-conditioned ones keep their digits.
+
+    Factors take their values from the roots, and their derivatives from the entries.
+    """
+
+    rows: Float[Array, "g m d"]
+    """Their outer products sum to the matrices."""
+    rounding: Float[Array, ""]
+    """The `resolution`."""
+
+    @classmethod
+    def of(cls, entries: Array, num_features: int) -> FullCovariance:  # type: ignore[override]
+        return FullCovariance(entries)
+
+    @classmethod
+    def from_rows(cls, rows: Array, weights: Array) -> Self:
+        entries = FullCovariance.from_rows(rows, weights).entries
+        return cls.exact(entries, sqrt(weights)[..., None] * rows)
+
+    @classmethod
+    def exact(cls, entries: Array, rows: Array) -> Self:
+        """From matrices and roots of them that have all their digits."""
+        return cls(entries, rows, jnp.asarray(least_share(rows.dtype), rows.dtype))
+
+    def products(self) -> FullCovariance:
+        """The matrices without their roots."""
+        return FullCovariance(self.entries)
+
+    def _both(self, products: FullCovariance, *rows: Array) -> Self:
+        shapes = [(len(products.entries), *part.shape[1:]) for part in rows]
+        stacked = jnp.concatenate(list(map(jnp.broadcast_to, rows, shapes)), 1)
+        return replace(self, entries=products.entries, rows=lax.stop_gradient(stacked))
+
+    def apply(self, vectors: Array) -> Array:
+        rough = self.products().apply(vectors)
+        precise = matmul(matmul(vectors[None], self.rows.mT), self.rows)
+        return lax.stop_gradient(precise) + (rough - lax.stop_gradient(rough))
+
+    def scaled(self, factors: Array) -> Self:
+        return self._both(self.products().scaled(factors), self.rows * sqrt(factors)[:, None, None])
+
+    def plus(self, other: FullCovariance) -> Self:
+        return self._both(self.products().plus(other), self.rows, other.with_root().rows)
+
+    def pooled(self, shares: Array) -> Self:
+        rows = self.scaled(shares).rows.reshape(1, -1, self.rows.shape[-1])
+        return self._both(self.products().pooled(shares), triangular_root(rows))
+
+    def filled(self, empty: Array, other: Self) -> Self:
+        if other.rows.shape[1] != self.rows.shape[1]:
+            return super().filled(empty, other)
+        parts = select(empty[:, None, None], (other.entries, other.rows), (self.entries, self.rows))
+        return replace(self, entries=parts[0], rows=parts[1])
+
+    def add_diagonal(self, amounts: Array, variances: Array) -> Self:
+        added = _diagonal_matrices(sqrt(amounts)[:, None] * sqrt(variances)[None])
+        return self._both(self.products().add_diagonal(amounts, variances), self.rows, added)
+
+    def rescaled(self, scales: Array) -> Self:
+        return self._both(self.products().rescaled(scales), self.rows * scales[None, None])
+
+    def mapped(self, matrix: Float[Array, "m d"]) -> Self:
+        """A·Σ·Aᵀ."""
+        entries = matmul(self.apply(matrix), matrix.T[None])
+        return self._both(FullCovariance(entries), matmul(self.rows, matrix.T[None]))
+
+    def _lower(self, inverse_sds: Array, support: Support) -> Array:
+        # With the dropped columns last, they take nothing from the others.
+        order = jnp.argsort(~support.kept)
+        upper = triangular_root((self.rows * inverse_sds[:, None])[..., order])
+        upper *= jnp.sign(jnp.diagonal(upper, axis1=1, axis2=2))[..., None]
+        back, both = jnp.argsort(order), support.kept[:, None] & support.kept[None]
+        identity = jnp.eye(len(order), dtype=upper.dtype)
+        return jnp.where(both[None], upper[:, back][:, :, back].mT, identity[None])
+
+    def may_have_dependence(self, support: Support, deviations: Array) -> Array | bool:
+        if len(support.mask) <= CHEAP_SEARCH:
+            return True
+        return self.factor(support)[1][0] * TIGHT >= 1
+
+    def root(self) -> Array:
+        return self.rows
+
+    def resolution(self) -> Array:
+        return self.rounding
+
+    def least_ridge(self) -> float:
+        return 0.0
+
+    def lift(self) -> float:
+        return least_share(self.rows.dtype)  # A root of mere products is shifted already.
+
+    def with_root(self) -> Self:
+        return self
 
 
 @pytree
@@ -121,17 +239,23 @@ class FullFactor(Factor):
         noise = jax.random.normal(key, shape, self.whitening.dtype)
         return multiply_by_group(noise, self.cholesky().mT, groups)
 
-    def covariance(self) -> FullCovariance:
+    def covariance(self) -> RootCovariance:
         lower = self.cholesky()
-        return FullCovariance(matmul(lower, lower.mT))
+        return RootCovariance.exact(matmul(lower, lower.mT), lax.stop_gradient(lower.mT))
+
+    def refactor(self, support: Support) -> "FullFactor":
+        covariance = self.covariance()
+        factor, inflation = covariance.products().factor(support)
+        ill = is_ill_conditioned(inflation)
+        return branch(ill, lambda: covariance.factor(support)[0], lambda: factor)
 
     def of_group(self, group: Array) -> Self:
         return replace(self, whitening=self.whitening[group][None])
 
     def condition(self) -> Array:
-        covariance, kept = self.covariance(), self.support.kept[None]
-        inverse_sds = inverse_sqrt(jnp.where(kept, covariance.variances(), 0))
-        stand_ins = _diagonal_matrices((~kept).astype(inverse_sds.dtype))
-        values = jnp.linalg.eigvalsh(_both_sides(covariance.entries, inverse_sds) + stand_ins)
-        condition: Array = values[:, -1] / jnp.abs(values[:, 0])
-        return condition
+        # Each extreme eigenvalue comes from the matrix in which it is the largest.
+        kept, lower = self.support.kept, self.cholesky()
+        sds = jnp.where(kept[None], sqrt((lower**2).sum(-1)), 0)
+        both = jnp.stack([lower * divide(1, sds)[..., None], self._triangle() * sds[:, None]])
+        largest = jnp.linalg.eigvalsh(matmul(both, both.mT))[..., -1]
+        return jnp.maximum(largest.prod(0), 1)

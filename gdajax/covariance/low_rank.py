@@ -156,6 +156,10 @@ class LowRankCovariance(Covariance):
     def most_independent(self) -> int | None:
         return None if self.own_axes else self.basis.shape[1]
 
+    def root(self) -> Array:
+        # Any diagonal was added to the residuals, and hides none of their dependences.
+        return sqrt(self.loadings)[..., None] * self.basis
+
     def may_have_dependence(self, support: Support, deviations: Array) -> Array:
         # Columns can only be combinations of a few others if the class means differ within the
         # span of the residuals. A slight ridge measures the part that lies outside it.
@@ -313,7 +317,7 @@ class LowRankFactor(Factor):
         scores = jax.random.normal(first, (len(groups), rank), source.unit.dtype)
         noise = jax.random.normal(second, (len(groups), width), source.unit.dtype)
         spanned = multiply_by_group(scores * sqrt(source.loadings)[groups], source.basis, groups)
-        return spanned + noise * sqrt(source.diagonal())[groups]
+        return self.support.extend(spanned + noise * sqrt(source.diagonal())[groups])
 
     def covariance(self) -> LowRankCovariance:
         return self.source

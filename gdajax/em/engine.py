@@ -14,6 +14,7 @@ from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, poison,
 from gdajax._kernels.blocks import Axes, Blocks, block_rows, in_blocks
 from gdajax._kernels.devices import row_layout
 from gdajax._pytree import is_traced
+from gdajax._ranges import out_of_range
 from gdajax.covariance import structure_of
 from gdajax.criteria import num_parameters
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
@@ -31,7 +32,6 @@ from gdajax.em.mixture import Mixture
 from gdajax.em.problem import Problem
 from gdajax.model import normalise_prior
 from gdajax.params import Params
-from gdajax.stats import OUT_OF_RANGE
 
 T = TypeVar("T")
 
@@ -266,7 +266,7 @@ def report(info: Info, problem: Problem) -> Info:
     """Outside a transformation, raise if the fit is NaN, and warn if it is in doubt."""
     if not is_traced(info):
         if np.isnan(info.log_likelihood):
-            raise ValueError(OUT_OF_RANGE.format(dtype=info.history.dtype))
+            raise ValueError(out_of_range(problem.stats))
         warn_of_trouble(info, float(np.asarray(problem.tolerance)), stacklevel=3)
     return info
 

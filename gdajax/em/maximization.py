@@ -12,7 +12,7 @@ from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
 from gdajax._pytree import pytree
-from gdajax._repair import is_singular, shrunk
+from gdajax._repair import Shares, shrunk
 from gdajax._sample import sample_behind
 from gdajax.covariance import Covariance, Factor, StoredCovariance, Support
 from gdajax.covariance.full import FullFactor
@@ -222,7 +222,7 @@ class Safeguard:
             raised = matmul(inner, whitening) * support.mask[None, :, None]
             return jnp.where(low[:, None, None], raised, plain.whitening), low
 
-        suspect = is_singular(inflation) | (amounts * self._traces(plain) > 1)
+        suspect = covariance.is_singular(inflation) | (amounts * self._traces(plain) > 1)
         whitening, low = branch(suspect, raise_eigenvalues, lambda: (plain.whitening, suspect))
         return replace(plain, whitening=whitening), low
 
@@ -276,7 +276,7 @@ def maximize(
     estimate, fallback = branch(
         safeguard.shrinks,
         lambda: shrunk(moments, safeguard.shrinks),
-        lambda: (moments.covariance, jnp.zeros_like(moments.shrinkage)),
+        lambda: (moments.covariance, Shares.none(moments)),
     )
     textbook = Moments.of(grouped, unbiased=False)
     evidence = textbook.replace(shrinkage=moments.shrinkage + fallback)
@@ -292,7 +292,7 @@ def maximize(
         stats.counts / stats.counts.sum(),
         stats.counts,
         repeated(moments.shrinkage, count),
-        repeated(fallback, count),
+        repeated(fallback.reported(moments.shared), count),
         jnp.zeros_like(stats.counts),
         repeated(sample, count),
         stats.kind,

@@ -153,7 +153,7 @@ class Problem:
                 given.check_values(allow_nan=incomplete)
 
             params = estimate_checked(
-                stats, covariance, prior, regularizer, False, FromRows(), check
+                stats, covariance, prior, regularizer, False, FromRows(), check_rows=check
             )
             return stats, params
 

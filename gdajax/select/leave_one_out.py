@@ -184,7 +184,7 @@ def _by_fallback(sample: Sample, rule: Rule) -> Array:
     moments = Moments.of(stats, unbiased=rule.unbiased)
     if wide:
         moments = moments.replace(covariance=wide_covariance(sample.chunk(), stats.origin, moments))
-    borrowed, pooled, target = fallback_shares(moments, jnp.asarray(True))
+    borrowed, pooled, target, _ = fallback_shares(moments)
     own = divide(1 - borrowed, moments.by_group(moments.divisors))
     blend = Blend(own, divide(pooled, moments.divisors.sum()))
     return _one_setting(sample, rule, blend, Target(1 - borrowed + pooled, 0 * own, target), True)

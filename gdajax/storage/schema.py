@@ -22,7 +22,7 @@ from gdajax.covariance.full import FullCovariance, FullFactor
 from gdajax.covariance.low_rank import LowRankCovariance, LowRankFactor, no_extra
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.em.mixture import Mixture
-from gdajax.params import Params
+from gdajax.params import Digits, Params
 from gdajax.stats import Stats
 from gdajax.student import Student
 
@@ -32,7 +32,7 @@ VERSION = 2
 TYPES: dict[str, tuple[type, str, str]] = {
     "Params": (
         Params,
-        "origin offsets factor class_prior counts shrinkage fallback cause sample",
+        "origin offsets factor class_prior counts shrinkage fallback cause sample digits",
         "kind shared",
     ),
     "Stats": (Stats, "origin count_parts mean_weight offsets covariance", "kind shared"),
@@ -42,6 +42,7 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "Conjugate": (Conjugate, "offsets mean_strength scatter df concentration support", ""),
     "Prior": (Prior, "mean scale strength mean_strength concentration df", ""),
     "Jeffreys": (Jeffreys, "", ""),
+    "Digits": (Digits, "offsets whitening", ""),
     "Origin": (Origin, "high low", "names"),
     "Support": (Support, "mask tolerance combinations", ""),
     "FullCovariance": (FullCovariance, "entries", ""),
@@ -58,7 +59,7 @@ WHOLE = (Params, Stats, Mixture, Student, Posterior)
 
 # The fields that version 1 lacks, by type, each with the way to make it from the other fields.
 ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
-    "Params": {"sample": guessed_sample},
+    "Params": {"sample": guessed_sample, "digits": lambda _: None},
     "LowRankCovariance": {"extra": no_extra},
 }
 

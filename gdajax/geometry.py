@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from gdajax._arrays import Data, as_array, on_host
+from gdajax._arrays import Data, aligned, as_array, on_host, row_labels
 from gdajax._evaluation import evaluate
 from gdajax._kernels.arithmetic import all_finite, log, matmul, poison, sqrt, two_sum
 from gdajax._kernels.control import branch
@@ -173,7 +173,9 @@ def transform(params: Params, matrix: Data, shift: Data = 0.0) -> Params:
         [[32.0], [212.0]]
     """
     check_model(params, Params)
-    matrix, shift = as_array(matrix, "matrix"), as_array(shift, "shift")
+    names = params.origin.names
+    index, matrix = row_labels(matrix), aligned(matrix, "matrix", names)
+    shift = aligned(shift, "shift", index if matrix.ndim == 2 else names or index)
     width = params.num_features
     if matrix.ndim > 2 or matrix.shape[-1:] not in ((), (width,)) or not matrix.size:
         raise ValueError(

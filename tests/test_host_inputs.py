@@ -8,6 +8,7 @@ import pytest
 
 import gdajax as gda
 from gdajax import bayes, calibration, metrics, streaming
+from gdajax.em.fitting import component_places
 from tests.support import (
     LDA,
     QDA,
@@ -199,3 +200,22 @@ def test_columns_that_are_class_numbers_are_read_by_label():
     close(gda.fit(X, pd.DataFrame(np.eye(3)[Y])[SHUFFLE]).means, params.means, 1e-5)
     error = metrics.error_rate(pd.DataFrame(np.log(expected))[SHUFFLE], Y)
     close(error, np.mean(expected.argmax(1) != Y), 1e-6)
+
+
+def test_a_transform_matches_labels():
+    params, means = gda.fit(FRAME, Y), textbook(X, Y)[1]
+    matrix = pd.DataFrame([[1.0, 2, 3], [0, 1, -1]], ["u", "v"], COLUMNS)
+    moved = gda.transform(params, matrix.iloc[:, ::-1], pd.Series({"v": 20, "u": 10}))
+    close(moved.means, means @ matrix.to_numpy().T + [10, 20], 1e-4)
+    scales = pd.Series([1.0, 2, 3], COLUMNS)
+    moved = gda.transform(params, scales.iloc[SHUFFLE], scales.iloc[::-1])
+    close(moved.means, (means + 1) * [1, 2, 3], 1e-4)
+
+
+def test_options_of_iterative_fits_match_class_numbers():
+    df = pd.Series([3.0, 5.0, 9.0]).iloc[SHUFFLE]
+    close(gda.fit_student(X, Y, df=df)[0].df, [3, 5, 9], 1e-5)
+    assert component_places(pd.Series([1, 2, 3]).iloc[SHUFFLE], 3).sum(1).tolist() == [1, 2, 3]
+    parts = gda.from_moments(np.arange(4.0)[:, None], [[1.0]], shared=True)
+    mixing = pd.DataFrame([[0.1, 0.9], [0.7, 0.3]])
+    close(gda.Mixture.of(parts, 1e-50 * mixing.iloc[::-1, ::-1]).mixing, mixing, 1e-6)

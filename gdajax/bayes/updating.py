@@ -12,7 +12,7 @@ from jax import Array
 
 from gdajax._arrays import Data, as_array, check_count, check_flag
 from gdajax._digits import with_enough_digits
-from gdajax._evaluation import query_rows
+from gdajax._evaluation import borrowed_rows
 from gdajax._kernels.arithmetic import all_finite, divide, poison, select
 from gdajax._kernels.cholesky import is_ill_conditioned
 from gdajax._kernels.control import branch
@@ -174,7 +174,7 @@ def update(
     rows show a dropped column to be needed after all: the prior is then scaled from all the rows.
     """
     check_model(posterior, Posterior)
-    rows = Rows.of(query_rows(posterior, x), y, weights, posterior.num_classes)
+    rows = Rows.of(borrowed_rows(posterior, x), y, weights, posterior.num_classes)
     stats = merge(
         posterior.stats, summarize_rows(rows, posterior.kind, posterior.shared, axis_name)
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._arrays import AnyArray, Data, as_array, check_count, first_index, on_host
+from gdajax._arrays import AnyArray, Data, as_array, by_class, check_count, first_index, on_host
 from gdajax._rows import Rows, class_numbers
 from gdajax.covariance import Kind
 from gdajax.covariance.diagonal import DiagonalFactor
@@ -108,6 +108,7 @@ def fit_mixture(
 
 def component_places(num_components: Any, num_classes: int) -> np.ndarray[Any, Any]:
     """Which of the M places of each class hold a component, `(K, M)`."""
+    num_components = by_class(num_components, range(num_classes), "num_components")
     listed = isinstance(num_components, Sequence) or np.ndim(num_components)
     given = num_components if listed else [num_components] * num_classes
     counts = np.array([check_count(count, "num_components") for count in given])

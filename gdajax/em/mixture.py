@@ -9,7 +9,15 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._arrays import Data, as_array, on_host
+from gdajax._arrays import (
+    Data,
+    aligned,
+    column_names,
+    numbering,
+    on_host,
+    rescaled,
+    row_labels,
+)
 from gdajax._evaluation import evaluate
 from gdajax._kernels.arithmetic import divide, log
 from gdajax._kernels.distances import Scorer
@@ -57,7 +65,8 @@ class Mixture(Model):
             [0, 1, 0]
         """
         check_model(components, Params)
-        given, dtype = as_array(mixing, "mixing"), components.offsets.dtype
+        orders = numbering(row_labels(mixing)), numbering(column_names(mixing))
+        given, dtype = rescaled(aligned(mixing, "mixing", *orders)), components.offsets.dtype
         if given.ndim != 2 or given.size != components.num_classes:
             raise ValueError(
                 f"mixing must have shape (K, M) with K·M = {components.num_classes}, the number of "

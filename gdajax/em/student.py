@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from gdajax._arrays import AnyArray, Data, as_array, check_flag, float_type, on_host
+from gdajax._arrays import AnyArray, Data, aligned, check_flag, float_type, on_host
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.blocks import Axes, Blocks, sum_blocks, total
 from gdajax._kernels.components import component_distances
@@ -129,7 +129,7 @@ def _summarize_tamed(rows: Rows, kind: Kind, shared: bool, axis_name: Hashable |
 
 
 def _checked_df(df: Data | None, rows: Rows) -> AnyArray:
-    given = as_array(FIRST_DF if df is None else df, "df")
+    given = aligned(FIRST_DF if df is None else df, "df", range(rows.num_classes))
     if given.shape not in ((), (rows.num_classes,)):
         raise ValueError(
             f"df must be None, one number, or one for each of the {rows.num_classes} classes, not "

@@ -74,4 +74,5 @@ def in_float64(model: M) -> M:
     def whole(params: Params) -> Params:
         return params if params.digits is None else params.digits.added_to(params)
 
-    return map_nodes(Params, whole, jax.tree.map(lambda a: np.asarray(a, np.float64), model))
+    widened: M = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model)
+    return map_nodes(Params, whole, widened)

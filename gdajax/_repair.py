@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, poison, select
-from gdajax._kernels.cholesky import least_variance
+from gdajax._kernels.cholesky import is_ill_conditioned, least_variance
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import varying_like
 from gdajax._origin import Origin
 from gdajax.covariance import Covariance, Factor, Support
+from gdajax.covariance.base import TIGHT
 from gdajax.covariance.dependence import Classes, Columns, judge_columns
 from gdajax.covariance.full import RootCovariance
 from gdajax.moments import Moments, identity_intensity
@@ -142,6 +143,21 @@ def _causes(moments: Moments, support: Support) -> Array:
     return jnp.where(few, 1, jnp.where(constant, 2, 3))
 
 
+def evidently_singular(moments: Moments, support: Support) -> Array:
+    """Which textbook covariances `(G,)` have too few rows, or a constant column."""
+    return (_causes(moments, support) < 3) & (moments.by_group(moments.counts) > 0)
+
+
+def only_shrunk(moments: Moments, support: Support) -> tuple[Repair, Array]:
+    """`repair` of evidently singular classes without roots, and whether it needs them after all."""
+    shares = fallback_shares(moments)
+    factor, inflation = shares.applied(moments).factor(support)
+    tight = moments.pooled().factor(support)[1][0] * TIGHT >= 1
+    cause = jnp.where(evidently_singular(moments, support), _causes(moments, support), 0)
+    result = Repair(factor, shares, cause.astype(inflation.dtype), jnp.zeros_like(support.kept))
+    return result, tight | is_ill_conditioned(inflation).any()
+
+
 def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool) -> Repair:
     """The factor without the redundant columns, of the shrunk covariances if any is singular.
 
@@ -155,7 +171,7 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     resolved, zeros = support.without(faint), plain.cause
     lifted = Shares(zeros, zeros, zeros + covariance.lift(), jnp.where(faint, moments.scale, 0))
     causes, present = _causes(moments, resolved), moments.by_group(moments.counts) > 0
-    evident = (causes < 3) & present & (not regularized)
+    evident = evidently_singular(moments, resolved) & (not regularized)
 
     def attempt(state: Any, first: Array) -> tuple[Any, None]:
         shrinks = state[2].any()

@@ -10,28 +10,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import divide, sqrt
+from gdajax._kernels.arithmetic import divide, matmul
 from gdajax._kernels.devices import row_layout, varying_like
 from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import CPU
-from gdajax._kernels.roots import add_rows, joined_across, triangular_root
+from gdajax._kernels.roots import Guide, Tally, add_rows, joined_across
 from gdajax._pytree import is_traced, pytree, static
 from gdajax._rows import Chunk, NeedsDouble, Rows
 from gdajax._subspaces import residuals_of
 from gdajax.covariance.full import RootCovariance
-from gdajax.stats import Stats, by_group
+from gdajax.stats import Stats, by_group, least_chunk_bytes
 
 T = TypeVar("T")
 
 
-def _local_roots(stats: Stats, chunk: Chunk) -> Array:
-    """Roots of these rows' parts of the covariances, a stretch of rows at a time."""
-    entries, total = stats.covariance.entries, len(chunk.x)
-    copies, width = chunk.y.size // total, entries.shape[-1]
-    count, size = even_chunks(total, max(CPU.chunk // width, 2 * len(entries) * width) // copies)
-    inverse_counts = divide(1, sqrt(by_group(stats.counts, stats.shared)))
+def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
+    """Of these rows' residuals, a stretch at a time. The weights of each covariance sum to 1."""
+    total, (groups, width) = len(chunk.x), guide.sds.shape
+    most = max(CPU.chunk // width, 2 * groups * width) * total // chunk.y.size
+    count, size = even_chunks(total, most)
+    counts = jnp.broadcast_to(by_group(stats.counts, stats.shared), stats.counts.shape)
 
-    def add_stretch(index: Array, roots: Array) -> Array:
+    def add_stretch(index: Array, tally: Tally) -> Tally:
         start = jnp.minimum(index * size, total - size)
         rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), chunk.rows)
         repeats = jnp.maximum(index * size, 0 if chunk.repeats is None else chunk.repeats) - start
@@ -39,33 +39,31 @@ def _local_roots(stats: Stats, chunk: Chunk) -> Array:
         values, labels, weights = residuals_of(
             part.features(stats.origin), *part.memberships()[:2], stats.offsets
         )
-        groups = jnp.zeros_like(labels) if stats.shared else labels
-        return add_rows(roots, values * (sqrt(weights) * inverse_counts[groups])[:, None], groups)
+        return add_rows(tally, guide, values, labels, divide(weights, counts[labels]))
 
-    roots: Array = lax.fori_loop(
-        0, count, add_stretch, varying_like(jnp.zeros_like(entries), (stats, chunk))
-    )
-    return roots
+    empty = varying_like(Tally.empty(stats.offsets, guide.upper), (stats, chunk))
+    tally: Tally = lax.fori_loop(0, count, add_stretch, empty)
+    return tally
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _roots(stats: Stats, chunk: Chunk, axis_name: Hashable | None) -> Array:
+def _tally(stats: Stats, chunk: Chunk, axis_name: Hashable | None) -> tuple[Guide, Tally]:
     stats, chunk = lax.stop_gradient((stats, chunk))
+    guide = Guide.of(stats.covariance.entries)
     if (layout := row_layout(chunk.x)) is None:
-        roots = _local_roots(stats, chunk)
+        tally = _local_tally(stats, guide, chunk)
     else:
         axes = layout.axes
 
-        def on_device(fixed: Any, rows: Any) -> Array:
-            return joined_across(_local_roots(fixed[0], chunk.with_rows(fixed[1], rows)), axes)
+        def on_device(fixed: Any, rows: Any) -> Tally:
+            stats, guide, origin = fixed
+            return joined_across(_local_tally(stats, guide, chunk.with_rows(origin, rows)), axes)
 
-        roots = layout.run(on_device, (stats, chunk.origin), chunk.rows, reduces=True)
-    return roots if axis_name is None else joined_across(roots, axis_name)
+        tally = layout.run(on_device, (stats, guide, chunk.origin), chunk.rows, reduces=True)
+    return guide, tally if axis_name is None else joined_across(tally, axis_name)
 
 
-@jax.jit
-def _joined(first: Array, second: Array) -> Array:
-    return triangular_root(jnp.concatenate([first, second], 1))
+_joined = jax.jit(Tally.joined)
 
 
 @pytree
@@ -73,7 +71,7 @@ class Source:
     """Where the roots come from: these rows, an earlier pass, or else the statistics themselves."""
 
     chunk: Chunk | None = None
-    roots: Array | None = None
+    tallied: tuple[Guide, Tally] | None = None
     axis_name: Hashable | None = static(default=None)
 
     @property
@@ -85,12 +83,31 @@ class Source:
     def sharpen(self, stats: Stats) -> Stats:
         """The same statistics, with roots beside any full covariances."""
         covariance: Any = stats.covariance
-        roots = self.roots if self.chunk is None else _roots(stats, self.chunk, self.axis_name)
-        if roots is None:
+        tallied = self.tallied if self.chunk is None else _tally(stats, self.chunk, self.axis_name)
+        if tallied is None:
             return replace(stats, covariance=covariance.with_root())
-        # Rounding must not give a variance to a column that has none.
-        roots = jnp.where(covariance.variances()[:, None] == 0, 0, roots)
-        return replace(stats, covariance=RootCovariance.exact(covariance.entries, roots))
+        rough, (_, means, roots) = tallied[0].roots(), tallied[1]
+        shifts = matmul(means.reshape(len(rough), -1, means.shape[1]), rough).reshape(means.shape)
+        covariance = RootCovariance.exact(covariance.entries, matmul(roots, rough))
+        return replace(stats, offsets=stats.offsets + shifts, covariance=covariance)
+
+
+def source_of(
+    stats: Stats, rows: Rows | None, axis_name: Hashable | None, *, traced: bool
+) -> Source:
+    """The source of roots for these statistics. Concrete rows are read now, a chunk at a time."""
+    if rows is None or not stats.covariance.correlated:
+        return Source()
+    if traced:
+        return Source(rows.whole(), None, axis_name)
+    if rows.may_retry:
+        raise NeedsDouble
+    total = None
+    for chunk in rows.chunks(least_chunk_bytes(rows, stats.kind, stats.shared)):
+        guide, part = _tally(stats, chunk, axis_name)
+        total = part if total is None else jax.block_until_ready(_joined(total, part))
+    assert total is not None
+    return Source(None, (guide, total))
 
 
 def on_need(
@@ -106,20 +123,9 @@ def on_need(
     Without one, its second result says whether that path is needed. Few data sets need it, so an
     eager call tries without first.
     """
-    rows = rows if stats.covariance.correlated else None
     if not traced:
         result, needed = run(None)
         traced = is_traced(needed)
         if not traced and not np.asarray(needed):
             return result
-    if rows is None:
-        return run(Source())[0]
-    if traced:
-        return run(Source(rows.whole(), None, axis_name))[0]
-    if rows.may_retry:
-        raise NeedsDouble
-    roots = None
-    for chunk in rows.chunks(stats.covariance.entries.nbytes):
-        part = _roots(stats, chunk, axis_name)
-        roots = part if roots is None else _joined(roots, part).block_until_ready()
-    return run(Source(None, roots))[0]
+    return run(source_of(stats, rows, axis_name, traced=traced))[0]

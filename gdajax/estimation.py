@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from gdajax._kernels.devices import gathered
 from gdajax._kernels.loops import batched_in_cache
 from gdajax._pytree import is_traced
 from gdajax._ranges import out_of_range, small_columns
-from gdajax._repair import Repair, repair, without_constants
+from gdajax._repair import Repair, evidently_singular, only_shrunk, repair, without_constants
 from gdajax._rows import Chunk, Rows
 from gdajax._sample import sample_behind
 from gdajax._sharpening import Source, on_need
@@ -39,11 +39,13 @@ class Status(enum.IntEnum):
     LOST_COLUMNS = 1
     FEW_ROWS = 2
     SHRUNK = 3
-    BAD_STATS = 4
-    NO_ROWS = 5
-    OUT_OF_RANGE = 6
-    BAD_PRIOR = 7
-    BAD_REGULARIZER = 8
+    SMALL_CLASS = 4
+    """A class is singular, and not yet repaired, but the classes together have rows enough."""
+    BAD_STATS = 5
+    NO_ROWS = 6
+    OUT_OF_RANGE = 7
+    BAD_PRIOR = 8
+    BAD_REGULARIZER = 9
 
 
 class Outcome(NamedTuple):
@@ -77,6 +79,17 @@ def estimate(
         >>> estimate(stats)
         Params(2 classes, 1 features, covariance='full', shared=True, float32)
     """
+    return estimate_stats(stats, class_prior, regularizer, unbiased)
+
+
+def estimate_stats(
+    stats: Stats,
+    class_prior: Data | None,
+    regularizer: Regularizer | None,
+    unbiased: bool,
+    rows: Rows | None = None,
+) -> Params:
+    """`estimate`, with the rows behind the statistics to go back to if it is ill-conditioned."""
     if not isinstance(stats, Stats):
         raise TypeError(f"estimate takes the Stats from summarize, not {type(stats).__name__}.")
     if stats.offsets.ndim != 2:
@@ -86,7 +99,7 @@ def estimate(
             f"{regularizer} needs the rows' fourth moments, which Stats do not hold. Use OAS(), or "
             "call fit."
         )
-    return estimate_checked(stats, stats.kind, class_prior, regularizer, unbiased, FromRows())
+    return estimate_checked(stats, stats.kind, class_prior, regularizer, unbiased, FromRows(), rows)
 
 
 def estimate_checked(
@@ -107,10 +120,17 @@ def estimate_checked(
     if isinstance(kind, LowRank) and kind.rank >= stats.offsets.shape[1]:
         raise ValueError(f"{kind} needs more than {kind.rank} features; use covariance='full'.")
     prior = check_class_prior(class_prior, stats.offsets.shape[0])
-    arguments = stats, prior, as_pytree(regularizer), extra
-    run = functools.partial(
-        estimate_with_status, *arguments, kind=kind, unbiased=check_flag(unbiased, "unbiased")
-    )
+    arguments = stats, prior, as_pytree(regularizer, kind), extra
+    options: dict[str, Any] = {"kind": kind, "unbiased": check_flag(unbiased, "unbiased")}
+
+    def run(source: Source | None) -> tuple[Outcome, Array]:
+        result: tuple[Outcome, Array] = estimate_with_status(*arguments, source, **options)
+        status = result[0].status
+        if source is None and not is_traced(status) and np.asarray(status) == Status.SMALL_CLASS:
+            # The commonest repair needs no roots, and its program is far smaller.
+            result = estimate_with_status(*arguments, None, **options, shrinks=True)
+        return result
+
     # Wide data is sure to need a repair, and its covariances are held as rows already.
     at_once = is_traced(arguments) or (extra.chunk is not None and regularizer is None)
     sources = None if isinstance(kind, LowRank) else rows
@@ -120,8 +140,10 @@ def estimate_checked(
         return params
     outcome = Status(int(np.asarray(status)))
     if outcome >= Status.BAD_STATS:
-        if check := check_rows or (rows and rows.check_values):
-            check()
+        if rows is not None and check_rows is None:
+            check_rows = rows.check_values
+        if check_rows is not None:
+            check_rows()
             # Good rows spoil their statistics only by overflow.
             outcome = Status.OUT_OF_RANGE if outcome == Status.BAD_STATS else outcome
         raise ValueError(_failure(outcome, stats, regularizer))
@@ -160,7 +182,7 @@ def _textbook(stats: Stats, kind: Kind, unbiased: bool, extra: FromRows) -> Mome
     return moments.replace(covariance=covariance).filled()
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "unbiased"))
+@functools.partial(jax.jit, static_argnames=("kind", "unbiased", "shrinks"))
 def estimate_with_status(
     stats: Stats,
     class_prior: Array | None,
@@ -170,9 +192,14 @@ def estimate_with_status(
     *,
     kind: Kind,
     unbiased: bool,
+    shrinks: bool = False,
 ) -> tuple[Outcome, Array]:
-    """The pure core of `estimate`, and whether it needs a repair, for which it takes a `source`."""
-    core = functools.partial(_estimate, kind=kind, unbiased=unbiased)
+    """The pure core of `estimate`, and whether it needs a repair, for which it takes a `source`.
+
+    With `shrinks`, it applies the fallback without asking.
+    """
+    core: Callable[..., tuple[Outcome, Array]]
+    core = functools.partial(_estimate, kind=kind, unbiased=unbiased, shrinks=shrinks)
     if source is None or not source.is_spread:
         cost = 8 * sum(leaf.size for leaf in jax.tree.leaves((stats, extra)))
         core = batched_in_cache(core, cost + sum(leaf.size for leaf in jax.tree.leaves(source)))
@@ -187,6 +214,7 @@ def _estimate(
     source: Source | None,
     kind: Kind,
     unbiased: bool,
+    shrinks: bool,
 ) -> tuple[Outcome, Array]:
     def regularize(textbook: Moments) -> Moments:
         return textbook if regularizer is None else regularizer(textbook)
@@ -206,7 +234,8 @@ def _estimate(
         faults.append((~all_finite(results), Status.BAD_REGULARIZER))
     bad = functools.reduce(jnp.logical_or, [fault for fault, _ in faults])
 
-    factor, inflation = moments.covariance.factor(without_constants(moments, stats.origin))
+    support = without_constants(moments, stats.origin)
+    factor, inflation = moments.covariance.factor(support)
     ill = is_ill_conditioned(inflation).any() & ~bad
     result = plain = Repair.needless(factor, moments)
     is_full = kind == "full"
@@ -221,6 +250,13 @@ def _estimate(
 
     if source is not None:
         result = branch(ill, repaired, lambda: plain)
+    elif shrinks:
+        result, ill = only_shrunk(moments, support)
+    elif is_full and regularizer is None and not stats.shared:
+        enough = moments.freedom.sum() > support.size
+        faults.append(
+            (ill & enough & evidently_singular(moments, support).any(), Status.SMALL_CLASS)
+        )
     fallback = result.shares.reported(stats.shared)
     failed = ~all_finite(fallback)
     faults += [(failed, Status.OUT_OF_RANGE), (fallback.max() > 0, Status.SHRUNK)]
@@ -239,7 +275,9 @@ def _estimate(
     offsets, factor, prior, shrinkage, fallback = poison(
         bad | failed, (moments.offsets, result.factor, prior, shrinkage, fallback)
     )
-    sample = sample_behind(textbook, moments, regularizer, source and result.shares)
+    sample = sample_behind(
+        textbook, moments, regularizer, result.shares if source or shrinks else None
+    )
     record = counts, shrinkage, fallback, cause, sample
     params = Params(stats.origin, offsets, factor, prior, *record, kind, stats.shared)
     return Outcome(params, status, lost), ill

@@ -59,24 +59,30 @@ def fit(
         >>> print(f"{gda.predict_proba(params, [0.5])[1]:.4f}")
         0.6225
     """
-    rows = Rows.of(x, y, weights, num_classes)
     shared, unbiased = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
+    options = covariance, shared, class_prior, regularizer, unbiased, axis_name
+    rows = Rows.of(x, y, weights, num_classes)
+    return with_enough_digits(lambda rows: fit_rows(rows, *options), rows)
 
-    def fit_rows(rows: Rows) -> Params:
-        extra = FromRows() if axis_name is not None else _low_rank_route(rows, covariance, shared)
-        kind = covariance if extra.chunk is None else "diagonal"
-        stats = summarize_rows(rows, kind, shared, axis_name)
-        if getattr(regularizer, "needs_rows", False):
-            options = structure_of(covariance).correlated, unbiased
-            parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
-            fourth = functools.reduce(jnp.add, parts)
-            fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
-            extra = extra._replace(fourth=fourth)
-        return estimate_checked(
-            stats, covariance, class_prior, regularizer, unbiased, extra, rows, axis_name
-        )
 
-    return with_enough_digits(fit_rows, rows)
+def fit_rows(
+    rows: Rows,
+    kind: Kind,
+    shared: bool,
+    class_prior: Data | None,
+    regularizer: Regularizer | None,
+    unbiased: bool,
+    axis_name: Hashable | None = None,
+) -> Params:
+    """`fit` for checked rows and flags, in the rows' own working type."""
+    extra = FromRows() if axis_name is not None else _low_rank_route(rows, kind, shared)
+    stats = summarize_rows(rows, kind if extra.chunk is None else "diagonal", shared, axis_name)
+    if getattr(regularizer, "needs_rows", False):
+        options = structure_of(kind).correlated, unbiased
+        parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
+        fourth = functools.reduce(jnp.add, parts)
+        extra = extra._replace(fourth=fourth if axis_name is None else lax.psum(fourth, axis_name))
+    return estimate_checked(stats, kind, class_prior, regularizer, unbiased, extra, rows, axis_name)
 
 
 def _low_rank_route(rows: Rows, kind: Kind, shared: bool) -> FromRows:

@@ -46,8 +46,9 @@ class Digits:
     def added_to(self, params: "Params") -> "Params":
         """The float64 model. If it has changed since, these are no more than rounding to it."""
         factor, offsets = params.factor, params.offsets
-        if isinstance(factor, FullFactor) and np.shape(self.whitening) == factor.whitening.shape:
-            factor = replace(factor, whitening=factor.whitening + self.whitening)
+        lost: Any = self.whitening
+        if isinstance(factor, FullFactor) and np.shape(lost) == factor.whitening.shape:
+            factor = replace(factor, whitening=factor.whitening + lost)
         offsets = offsets + self.offsets if self.offsets.shape == offsets.shape else offsets
         return replace(params, offsets=offsets, factor=factor, digits=None)
 

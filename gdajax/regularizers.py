@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from gdajax._closures import Closure
 from gdajax._kernels.arithmetic import divide, sqrt
 from gdajax._pytree import is_traced, pytree, static
+from gdajax.covariance import Kind, LowRank
 from gdajax.covariance.low_rank import LowRankCovariance
 from gdajax.moments import Moments, identity_intensity
 
@@ -27,15 +28,15 @@ class Regularizer(Protocol):
     def __call__(self, moments: Moments, /) -> Moments: ...
 
 
-def as_pytree(regularizer: Regularizer | None) -> Regularizer | None:
-    """The regularizer as an argument that `jit` accepts."""
+def as_pytree(regularizer: Regularizer | None, kind: Kind) -> Regularizer | None:
+    """The regularizer as an argument that `jit` accepts, for a fit of that kind."""
     if regularizer is None:
         return None
     if isinstance(regularizer, type) or not callable(regularizer):
         raise TypeError(
             f"regularizer must be None or an instance, such as Ridge(0.1), not {regularizer!r}."
         )
-    if type(regularizer) is Friedman:
+    if type(regularizer) is Friedman and isinstance(kind, LowRank):
         pooling = regularizer.pooling
         idle = not is_traced(pooling) and not np.any(np.asarray(pooling))
         return replace(regularizer, _pools=False) if idle else regularizer

@@ -95,7 +95,14 @@ def summarize(
         ([2.0, 1.0], [[1.0], [7.0]])
     """
     rows = Rows.of(x, y, weights, num_classes)
-    stats = summarize_rows(rows, covariance, check_flag(shared, "shared"), axis_name)
+    return checked_summary(rows, covariance, check_flag(shared, "shared"), axis_name)
+
+
+def checked_summary(
+    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None = None
+) -> Stats:
+    """`summarize_rows`, which outside a transformation raises for bad values."""
+    stats = summarize_rows(rows, kind, shared, axis_name)
     if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
         rows.check_values()
         raise ValueError(out_of_range(stats))

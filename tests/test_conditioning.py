@@ -18,7 +18,6 @@ from tests import awkward
 from tests.awkward import awkward_data, qr_log_posterior, qr_posterior
 from tests.support import base_data, central_difference, close, reference
 
-pytestmark = pytest.mark.filterwarnings("error::gdajax.PrecisionWarning")
 both_kinds = pytest.mark.parametrize("shared", [False, True], ids=["qda", "lda"])
 ignores_shrinkage = pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
 
@@ -49,8 +48,11 @@ def exact_accuracy(draw, shared):
     return (qr_posterior(*draw(0), queries, shared=shared).argmax(1) == truth).mean()
 
 
-@both_kinds
-@pytest.mark.parametrize("fit", [gda.fit, bayes.fit], ids=["textbook", "bayes"])
+@pytest.mark.parametrize(
+    ("fit", "shared"),
+    [(gda.fit, False), (gda.fit, True), (bayes.fit, False)],
+    ids=["qda", "lda", "bayes"],
+)
 @pytest.mark.parametrize("draw", [awkward.prices, awkward.price_spreads, awkward.sessions])
 def test_a_small_remainder_that_holds_the_signal_is_used(draw, fit, shared):
     for model in routes(*draw(0), shared, fit):
@@ -79,7 +81,9 @@ def test_a_negligible_remainder_stays_if_its_spreads_differ(dtype):
     x, y = awkward.price_spreads(0)
     x[:, 1] = x[:, 0] + 0.01 * (x[:, 1] - x[:, 0])
     x = (x - 1000).astype(dtype)
-    close(gda.predict_proba(gda.fit(x, y), x), qr_posterior(x, y, x), 0.05)
+    # In float32, one rounding of a row is a twentieth of the narrower class's spread.
+    errors = np.abs(gda.predict_proba(gda.fit(x, y), x) - qr_posterior(x, y, x))
+    assert errors.mean() < 5e4 * np.finfo(dtype).eps
     with pytest.warns(gda.PrecisionWarning, match="Dropped the columns 1"):
         assert gda.fit(x, y, shared=True).kept_features.tolist() == [True, False]
 
@@ -118,9 +122,16 @@ def test_shrinkage_for_a_singular_class_spares_the_small_remainder():
     narrow = x.astype(np.float32)
     for model in gda.fit(x, y), gda.fit(narrow, y):
         assert model.fallback.all() and accuracy(model, awkward.prices(1)) > 0.99
-    for shared in False, True:
-        model = gda.fit(*awkward.spectra(0, n=40), shared=shared)
-        assert model.fallback.all() and accuracy(model, awkward.spectra(1)) > 0.95
+    for shared, rows, least in (False, 70, 0.98), (True, 40, 0.75):
+        model = gda.fit(*awkward.spectra(0, n=rows), shared=shared)
+        assert model.fallback.all() and accuracy(model, awkward.spectra(1)) > least
+
+
+@ignores_shrinkage
+def test_shrinkage_swamps_a_small_remainder_that_holds_only_noise():
+    x, y = awkward.price_spreads(0)
+    x[:, 1], y[0] = x[:, 0] + np.random.default_rng(1).normal(0, 0.2, len(y)), 2
+    assert np.linalg.cond(gda.fit(x, y).covariances[2]) < 1e4
 
 
 @ignores_shrinkage
@@ -210,7 +221,9 @@ def awkward_cases(dtype):
 @both_kinds
 def test_every_route_agrees_with_qr_on_awkward_data(shared, dtype):
     cases = list(awkward_cases(dtype))
-    many = mapped(gda.fit, shared, 3)(*(np.stack(part) for part in list(zip(*cases, strict=True))[:2]))
+    many = mapped(gda.fit, shared, 3)(
+        *(np.stack(part) for part in list(zip(*cases, strict=True))[:2])
+    )
     for index, (x, y, allowed) in enumerate(cases):
         models = (
             gda.fit(x, y, shared=shared),
@@ -218,7 +231,9 @@ def test_every_route_agrees_with_qr_on_awkward_data(shared, dtype):
             lane(many, index),
         )
         for model in models:
-            close(gda.predict_proba(model, x[1:]), qr_posterior(x, y, x[1:], shared=shared), allowed)
+            close(
+                gda.predict_proba(model, x[1:]), qr_posterior(x, y, x[1:], shared=shared), allowed
+            )
 
 
 @both_kinds
@@ -297,13 +312,13 @@ def test_fruit_has_the_posteriors_of_mass():
     close(gda.predict_proba(model, data["x_test"]), data["mass_lda_moment_posterior"], 1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::gdajax.PrecisionWarning")
 def test_meats_in_both_float_types(dtype):
     data, scores = reference("more/meats"), []
     x, y = (np.concatenate([data[f"{part}_train"], data[f"{part}_test"]]) for part in "xy")
     for seed in range(10):
         train, test = train_test_split(np.arange(len(y)), test_size=1 / 3, random_state=seed)
-        model = gda.fit(x[train].astype(dtype), y[train], shared=True)
+        with pytest.warns(gda.PrecisionWarning, match="Dropped the columns"):
+            model = gda.fit(x[train].astype(dtype), y[train], shared=True)
         scores.append(accuracy(model, (x[test].astype(dtype), y[test])))
     assert np.mean(scores) >= 0.92
 

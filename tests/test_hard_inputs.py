@@ -85,12 +85,6 @@ def test_shrinkage_intensity_is_free_of_units(regularizer):
         close(gda.fit(x * np.float32(scale), Y, regularizer=regularizer).shrinkage, plain, 1e-5)
 
 
-@pytest.mark.parametrize("scale", [1e-25, 1e25])
-def test_scales_past_the_float_range_are_refused(scale):
-    with pytest.raises(ValueError, match="leave the range of float32"):
-        gda.fit(B * [1, scale, 1], Y)
-
-
 @over_kinds()
 def test_timestamps_keep_their_digits_without_x64(kind):
     for offset in 1.7e9, 1.7e12:

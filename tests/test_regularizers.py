@@ -192,7 +192,7 @@ def test_a_changed_value_outside_a_regularizer_is_seen_and_an_unchanged_one_is_n
         close(params.variances, plain + amount * pooled, 0, 1e-5)
 
     def key():
-        return jax.tree.structure(gda.regularizers.as_pytree(rule))
+        return jax.tree.structure(gda.regularizers.as_pytree(rule, "full"))
 
     first = key()
     check(0)

@@ -9,6 +9,7 @@ import pytest
 
 import gdajax as gda
 from gdajax._rows import Rows
+from gdajax._sharpening import Source
 from gdajax._subspaces import subspaces_from_matrices, wide_covariance
 from gdajax.moments import Moments
 from tests.support import central_difference, close, fit_quietly, random_data
@@ -27,6 +28,11 @@ def as_stored(moments, stats):
     return moments.covariance
 
 
+def as_roots(moments, stats):
+    roots = Source(Rows.of(X, Y, None, 3).whole()).sharpen(stats)
+    return Moments.of(roots, unbiased=True).covariance
+
+
 def as_subspaces(moments, stats):
     return subspaces_from_matrices(moments, 2)
 
@@ -38,6 +44,7 @@ def as_residuals(moments, stats):
 # For each structure: the kind of its statistics, and how it is made from their moments.
 STRUCTURES = {
     "full": ("full", as_stored),
+    "root": ("full", as_roots),
     "diagonal": ("diagonal", as_stored),
     "spherical": ("spherical", as_stored),
     "low-rank": ("full", as_subspaces),
@@ -122,7 +129,10 @@ def results(name, shared):
         outcomes = {label: rule(moments) for label, rule in rules.items()}
         return {label: new.covariance.dense() for label, new in outcomes.items()}
 
-    rules = {label: gda.regularizers.as_pytree(rule) for label, (rule, _) in REGULARIZERS.items()}
+    kind = gda.LowRank(2) if name == "low-rank" else "full"
+    rules = {
+        label: gda.regularizers.as_pytree(rule, kind) for label, (rule, _) in REGULARIZERS.items()
+    }
 
     @jax.jit
     def everything(mixed, kept):

@@ -72,6 +72,11 @@ def weighted_sum(weights: Array, array: Array) -> Array:
     return short_sum(weights.reshape(-1, *[1] * (array.ndim - 1)) * array, 0)
 
 
+def with_gradient_of(rough: Array, precise: Array) -> Array:
+    """The value of `precise`, with the derivative of `rough`, another way to the same result."""
+    return lax.stop_gradient(precise) + (rough - lax.stop_gradient(rough))
+
+
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
     """The rounded sum and its exact rounding error (Knuth)."""
     total = a + b

@@ -9,7 +9,7 @@ from jax.custom_batching import custom_vmap
 
 from gdajax._kernels.arithmetic import matmul, short_sum
 from gdajax._kernels.devices import on_a_mesh
-from gdajax._kernels.loops import is_one_chunk, map_rows
+from gdajax._kernels.loops import in_small_batches, is_one_chunk, map_rows
 
 # Small matrices are factorised side by side in array operations. That spares a LAPACK call for
 # each, and the loading of LAPACK in a first fit.
@@ -119,7 +119,7 @@ def inverse_cholesky(matrices: Array, lower: Array | None = None) -> tuple[Array
     a caller who then discards W still has finite gradients. If the Cholesky factors are given
     as `lower`, the values come from those, and only the derivative from the matrices.
     """
-    whitening = _factorise(matrices) if lower is None else invert_lower(lower)
+    whitening = _factorise(matrices) if lower is None else in_small_batches(invert_lower, lower)
     precisions = short_sum(whitening**2, whitening.ndim - 2)
     # The bound keeps the derivative's products of three such factors in range.
     worked = (precisions < jnp.finfo(matrices.dtype).eps ** -2).all(-1)

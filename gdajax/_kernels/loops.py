@@ -25,6 +25,8 @@ Prepare: TypeAlias = Callable[[Any], Callable[[Any], T]]
 ALIGNMENT = 64
 # Rows wider than this vectorise along their own length, whatever their number.
 NARROW = 16
+# A batch of LAPACK calls with no more multiplications than this runs on the calling thread.
+UNSHARED_WORK = 2**15
 
 
 def count_rows(rows: Any) -> int:
@@ -99,6 +101,31 @@ def map_each_row(function: Callable[[Any], T], rows: Any, cost: int) -> T:
         return jax.vmap(function)(rows)
     each = jax.vmap(jax.jit(function))  # Once jitted, it is traced once for both platforms.
     results: T = tuned(lambda tuning, own: map_stacked(each, own, 2 * tuning.chunk // cost), rows)
+    return results
+
+
+def in_small_batches(routine: Callable[[Array], Array], matrices: Array) -> Array:
+    """A LAPACK routine on matrices `(..., m, d)`, without a gradient.
+
+    A CPU shares a large batch among its threads and waits for them. Two such calls at once, as
+    from two fits in one program, can wait for each other for ever.
+    """
+    rows, width = matrices.shape[-2:]
+    most = UNSHARED_WORK // (rows * width * width)
+
+    def kernel(tuning: Tuning, flat: Array) -> Array:
+        return routine(flat) if tuning.accelerated else map_stacked(routine, flat, most)
+
+    @custom_vmap
+    def batched(matrices: Array) -> Array:
+        flat = matrices.reshape(-1, rows, width)
+        if len(flat) <= max(most, 1) or on_a_mesh([flat]):
+            return routine(matrices)
+        results = tuned(kernel, flat)
+        return results.reshape(*matrices.shape[:-2], *results.shape[1:])
+
+    batched.def_vmap(lambda size, flags, matrices: (batched(matrices), True))
+    results: Array = batched(lax.stop_gradient(matrices))
     return results
 
 

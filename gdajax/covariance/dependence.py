@@ -67,8 +67,14 @@ class _Search(NamedTuple):
     """The inverse standard deviations, and 0 for a column that was dropped beforehand."""
     rounding: Array
     """The remainder that rounding could give each column, in storage and in arithmetic."""
-    between: Array
-    """The variance of each remainder between the classes; 0 if rounding could explain it."""
+    rounding_of_means: Array
+    """The variance between the classes that it could give each remainder."""
+
+    @property
+    def between(self) -> Array:
+        """The variance of each remainder between the classes; 0 if rounding could explain it."""
+        between = (self.sweep.deviations**2).sum(0)
+        return jnp.where(between > self.rounding_of_means, between, 0)
 
 
 def _squared_length(coefficients: Array) -> Array:
@@ -100,12 +106,10 @@ def _search(
     # digits to spare may well be exact, as counts are.
     stored = jnp.minimum((rounding * scales / 4) ** 2, singular_below(scale.dtype))
     stored += matmul(stored[done.pivots], done.coefficients**2)
-    gain, between = _noise_gain(done.coefficients), (done.deviations**2).sum(0)
+    gain = _noise_gain(done.coefficients)
     # Means keep all their digits, even where the covariances keep half.
-    in_means = stored + jnp.maximum(resolution**2, least_share(scale.dtype)) * gain
-    return _Search(
-        done, scales, stored + resolution * gain, jnp.where(between > in_means, between, 0)
-    )
+    in_means = jnp.maximum(resolution**2, least_share(scale.dtype))
+    return _Search(done, scales, stored + resolution * gain, stored + in_means * gain)
 
 
 def _without(
@@ -161,22 +165,50 @@ def _spreads_differ(search: _Search, classes: Classes) -> Array:
     return _surprising(statistic, others) & (most > ROUNDED_SPREADS * least)
 
 
-def _units(search: _Search, count: Array, freedom: Array, kept: Array, telling: Array) -> Array:
-    """Each column's unit, from the least remainder that any well-estimated regression gives it."""
-    done = search.sweep
-    count = jnp.clip(freedom - jnp.maximum(freedom / 4, 4), 0, count).astype(count.dtype)
+def _means_differ(
+    between: Array, within: Array, spare: Array, classes: Classes
+) -> tuple[Array, Array]:
+    """Wilks' partial statistic for each remainder, and the degrees of freedom of one of them."""
+    present = (classes.deviations != 0).any(1).sum(dtype=within.dtype)
+    within = jnp.maximum(within, least_share(within.dtype))
+    return jnp.maximum(spare, 0) * jnp.log1p(between / within), jnp.maximum(present - 1, 1)
+
+
+def _units(
+    search: _Search, classes: Classes, count: Array, kept: Array, by_spreads: Array
+) -> Array:
+    """Each column's unit, from the least remainder that involves it.
+
+    Only regressions with rows to spare count. Unless one of their small remainders tells the
+    classes apart, all units are 1: the directions that shrinkage then swamps hold only noise.
+    """
+    done, freedom = search.sweep, classes.freedom.sum()
+    count = jnp.where(
+        2 * count <= freedom, count, jnp.minimum(count, freedom // 4).astype(count.dtype)
+    )
     coefficients, remainders = done.stopped_at(count)
+    by_spreads &= done.places < count
+    deviations = classes.deviations * search.scales[None]
+    between = ((deviations - matmul(deviations[:, done.pivots], coefficients)) ** 2).sum(0)
+    # The errors of a regression move its class means the more, the further apart its pivots' are.
+    distances = divide(between, remainders)[done.pivots]
+    before = jnp.append(0, jnp.cumsum(distances))[jnp.minimum(done.places, count)]
+    between = jnp.where(between > search.rounding_of_means, between, 0)
+    spare = freedom - jnp.minimum(done.places, count)
+    by_means = _surprising(*_means_differ(between / (1 + before), remainders, spare, classes))
+
+    telling = by_means | by_spreads
     # A dependence that is exact, and says nothing of the classes, has nothing to be swamped.
     counted = kept & ((remainders > search.rounding) | telling)
-    remainders = jnp.maximum(
-        remainders, jnp.where(done.taken, 0, SEPARATING_SCALE * search.between)
-    )
-    precisions = jnp.where(counted, divide(1, jnp.maximum(remainders, search.rounding)), 0)
+    remainders = jnp.maximum(remainders, jnp.where(done.taken, 0, SEPARATING_SCALE * between))
+    remainders = jnp.maximum(remainders * divide(freedom, spare), search.rounding)
+    matters = (kept & telling & (remainders < TIGHT)).any()
+    precisions = jnp.where(counted & matters, 1 / remainders, 0)
     # The equation of one column can be solved for any of its pivots.
     precisions = precisions.at[done.pivots].max((coefficients**2 * precisions[None]).max(1))
-    shares = jnp.maximum(freedom, 1) / jnp.maximum(freedom - count, 1) / jnp.maximum(precisions, 1)
+    shares = 1 / jnp.maximum(precisions, 1)
     # The power joins the two units without a jump.
-    return jnp.minimum(1, jnp.maximum(shares, jnp.minimum(shares / TIGHT, 1) ** 8))
+    return jnp.maximum(shares, jnp.minimum(shares / TIGHT, 1) ** 8)
 
 
 def judge_columns(
@@ -192,17 +224,16 @@ def judge_columns(
     )
     search = _search(pooled, classes.deviations, scale, support, rounding)
     done, freedom = search.sweep, classes.freedom.sum()
-    remainders = jnp.maximum(done.remainders, least_share(scale.dtype))
+    remainders, negligible = done.remainders, NEGLIGIBLE * _squared_length(done.coefficients)
     # As many pivots as there are degrees of freedom explain any column, which shows nothing.
     exhausted = done.rank > freedom - 0.5
 
-    others = jnp.maximum((classes.deviations != 0).any(1).sum(dtype=scale.dtype) - 1, 1)
-    spare = jnp.maximum(freedom - jnp.minimum(done.places, done.rank), 0)
     # Means that a negligible remainder could not give show that an unresolved one is not so.
-    negligible = NEGLIGIBLE * _squared_length(done.coefficients)
     within = jnp.where(done.taken, remainders, jnp.minimum(remainders, negligible))
-    statistics = spare * jnp.log1p(search.between / within)
-    telling = _surprising(statistics, others) | _spreads_differ(search, classes)
+    spare = freedom - jnp.minimum(done.places, done.rank)
+    statistics, others = _means_differ(search.between, within, spare, classes)
+    by_spreads = _spreads_differ(search, classes)
+    telling = _surprising(statistics, others) | by_spreads
     needed = done.taken & ((remainders > jnp.maximum(negligible, search.rounding)) | telling)
 
     # A remainder depends on the pivots before it, so they all stay with it. The later ones stay
@@ -222,5 +253,5 @@ def judge_columns(
         support=_without(search, dropped, count, support, rounding),
         lost=faint | (dropped & (done.stopped_at(count)[1] > search.rounding)),
         faint=faint,
-        unit=_units(search, count, freedom, kept, telling),
+        unit=_units(search, classes, count, kept, by_spreads),
     )

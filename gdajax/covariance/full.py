@@ -8,7 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, matmul, select, sqrt
+from gdajax._kernels.arithmetic import (
+    divide,
+    einsum,
+    inverse_sqrt,
+    matmul,
+    select,
+    sqrt,
+    with_gradient_of,
+)
 from gdajax._kernels.cholesky import (
     inverse_cholesky,
     invert_lower,
@@ -20,7 +28,7 @@ from gdajax._kernels.cholesky import (
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.products import multiply_by_group
-from gdajax._kernels.roots import shifted_root, triangular_root
+from gdajax._kernels.roots import Guide, cholesky_from_root, triangular_root
 from gdajax._kernels.triangular import triangular_cost, triangular_distances
 from gdajax._pytree import pytree
 from gdajax.covariance.base import TIGHT, Factor, StoredCovariance, worst_inflation
@@ -94,10 +102,9 @@ class FullCovariance(StoredCovariance):
         return self.entries.shape[-1]
 
     def with_root(self) -> "RootCovariance":
-        rows, shift = shifted_root(self.entries)
-        return RootCovariance(
-            self.entries, rows, jnp.maximum(4 * shift, singular_below(shift.dtype))
-        )
+        guide = Guide.of(self.entries)
+        rounding = jnp.maximum(4 * guide.shift, singular_below(self.entries.dtype))
+        return RootCovariance(self.entries, guide.roots(), rounding)
 
 
 @pytree
@@ -136,9 +143,8 @@ class RootCovariance(FullCovariance):
         return replace(self, entries=products.entries, rows=lax.stop_gradient(stacked))
 
     def apply(self, vectors: Array) -> Array:
-        rough = self.products().apply(vectors)
         precise = matmul(matmul(vectors[None], self.rows.mT), self.rows)
-        return lax.stop_gradient(precise) + (rough - lax.stop_gradient(rough))
+        return with_gradient_of(self.products().apply(vectors), precise)
 
     def scaled(self, factors: Array) -> Self:
         return self._both(self.products().scaled(factors), self.rows * sqrt(factors)[:, None, None])
@@ -171,11 +177,10 @@ class RootCovariance(FullCovariance):
     def _lower(self, inverse_sds: Array, support: Support) -> Array:
         # With the dropped columns last, they take nothing from the others.
         order = jnp.argsort(~support.kept)
-        upper = triangular_root((self.rows * inverse_sds[:, None])[..., order])
-        upper *= jnp.sign(jnp.diagonal(upper, axis1=1, axis2=2))[..., None]
+        lower = cholesky_from_root((self.rows * inverse_sds[:, None])[..., order])
         back, both = jnp.argsort(order), support.kept[:, None] & support.kept[None]
-        identity = jnp.eye(len(order), dtype=upper.dtype)
-        return jnp.where(both[None], upper[:, back][:, :, back].mT, identity[None])
+        identity = jnp.eye(len(order), dtype=lower.dtype)
+        return jnp.where(both[None], lower[:, back][:, :, back], identity[None])
 
     def may_have_dependence(self, support: Support, deviations: Array) -> Array | bool:
         if len(support.mask) <= CHEAP_SEARCH:

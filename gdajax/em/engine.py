@@ -17,6 +17,7 @@ from gdajax._pytree import is_traced
 from gdajax._ranges import out_of_range
 from gdajax.covariance import structure_of
 from gdajax.criteria import num_parameters
+from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.loop import Info, Run, iterate, warn_of_trouble
 from gdajax.em.maximization import (
@@ -184,7 +185,9 @@ def _best(runs: Run[State], design: Design, independent: bool, rounding: Array) 
     return Run(state, history, runs.num_steps[best].max(), runs.quiet[best].min())
 
 
-def _solution(run: Run[State], problem: Problem, design: Design, weights: Array) -> Solution:
+def _solution(
+    run: Run[State], problem: Problem, design: Design, weights: Array, log_det: Any
+) -> Solution:
     reference, blocks = problem.reference, design.blocks
     params = replace(run.state.params, cause=repeated(reference.cause, len(run.state.params.cause)))
     counts = params.counts.reshape(len(weights), -1)
@@ -198,7 +201,7 @@ def _solution(run: Run[State], problem: Problem, design: Design, weights: Array)
     if blocks.observed is not None:
         seen = design.class_sums(jnp.where(blocks.observed, blocks.weights[:, None], 0).sum(-1))
     entropies = jnp.log(jnp.where(kept, design.sds, 1)) + 0.5 * float(np.log(2 * np.pi * np.e))
-    constants = (seen * jnp.where(kept, entropies, 0)[None]).sum(-1)
+    constants = (seen * jnp.where(kept, entropies, 0)[None]).sum(-1) - weights * log_det
     terms = run.history * weights.sum()
     history = design.unit * (terms.sum(1) - constants.sum())
     size = num_parameters(mixture) + run.state.family.num_parameters(totals != 0, design.shared)
@@ -226,6 +229,22 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     (problem, family, start), (x, y, weights, labeled, shares) = fixed, rows
     chunk = replace(problem.rows, x=x, y=y, weights=weights)
     problem = replace(problem, rows=chunk, labeled=labeled)
+    if not problem.whitens:
+        return _solve_in_place(problem, family, start, shares, axes)
+    basis = Basis.of(problem.reference)
+    reference = basis.entered(problem.reference)
+    stats, chunk = basis.statistics(problem.stats, reference), basis.rows(chunk, reference)
+    problem = replace(problem, rows=chunk, stats=stats, reference=reference)
+    start = start.entered(basis, reference) if hasattr(start, "entered") else start
+    solution = _solve_in_place(problem, family, start, shares, axes, basis.log_det)
+    components = basis.left(solution.mixture.components)
+    return solution._replace(mixture=replace(solution.mixture, components=components))
+
+
+def _solve_in_place(
+    problem: Problem, family: Gaussian, start: Start, shares: Any, axes: Axes, log_det: Any = 0.0
+) -> Solution:
+    """EM on the rows as they are. `log_det` is what a change of basis adds to a log-density."""
     dtype = problem.reference.offsets.dtype
     safeguard = Safeguard.of(problem.reference, jnp.asarray(problem.floor, dtype), problem.yields)
     design, numbers = _design(problem, lax.stop_gradient(safeguard.sds), axes)
@@ -233,7 +252,7 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     shares = None if shares is None else in_blocks(shares.astype(dtype), numbers)
     weights = design.class_sums(design.blocks.weights.sum(1))
     constants = design, safeguard, problem.regularizer, weights.sum()
-    rounding = 4 * float(jnp.finfo(dtype).eps) * (x.shape[1] + 2)
+    rounding = 4 * float(jnp.finfo(dtype).eps) * (len(design.sds) + 2)
 
     def noise(state: State) -> Array:
         return jnp.add(rounding, BLUR_IN_OBJECTIVE * state.floored.blur.max())
@@ -249,7 +268,7 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     else:
         runs = lax.map(run_from, start.restarts)
         run = _best(runs, design, problem.independent, rounding * weights / weights.sum())
-    return _solution(run, problem, design, weights)
+    return _solution(run, problem, design, weights, log_det)
 
 
 @jax.jit

@@ -1,6 +1,7 @@
 """Fitting Gaussian classes to rows with missing cells."""
 
 import functools
+import warnings
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -13,12 +14,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Int
 
 from gdajax._arrays import Data, check_flag, float_type, on_host
+from gdajax._digits import in_float32
 from gdajax._kernels.arithmetic import divide, einsum, matmul, select, take
 from gdajax._kernels.blocks import Axes, Blocks, Tier, in_tiers, total
 from gdajax._kernels.components import component_distances
 from gdajax._kernels.control import branch
 from gdajax._kernels.missing import condition, tier_bounds
-from gdajax._pytree import pytree, static
+from gdajax._kernels.platforms import has_float64
+from gdajax._pytree import is_traced, pytree, static
 from gdajax._rows import Chunk, Rows
 from gdajax.covariance import Kind, structure_of
 from gdajax.em.borrowing import (
@@ -37,6 +40,9 @@ from gdajax.em.starts import FromPlainFit
 from gdajax.params import Params
 from gdajax.regularizers import Regularizer
 from gdajax.stats import Stats, summarize_rows
+
+# The lowest floor whose covariances the sums of products resolve in float64.
+LEAST_FLOOR = 1e-11
 
 # A class's borrowed columns are part of what it borrows from. The likelihood cannot show when that
 # has settled, so each step goes round several times.
@@ -207,7 +213,9 @@ def _filled(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
     return on_devices(local, scarce, (chunk.x, chunk.y, chunk.weights), axis_name, reduces=False)
 
 
-def _summarize_filled(rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None) -> Stats:
+def _summarize_filled(
+    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None
+) -> tuple[Stats, None]:
     chunk = centred_chunk(rows)
     scarce = _survey(chunk, kind, shared, axis_name).scarce
     filled = replace(rows, x=_filled(chunk, scarce, axis_name))
@@ -215,9 +223,9 @@ def _summarize_filled(rows: Rows, kind: Kind, shared: bool, axis_name: Hashable 
     if _may_hold(scarce):
         stats = with_pooled_spread(stats, scarce)
     if chunk.origin is None:
-        return stats
+        return stats, None
     offsets = jnp.where(stats.counts[:, None] == 0, 0, stats.means)
-    return replace(stats, origin=jax.tree.map(jnp.asarray, chunk.origin), offsets=offsets)
+    return replace(stats, origin=jax.tree.map(jnp.asarray, chunk.origin), offsets=offsets), None
 
 
 def _may_hold(flags: Array) -> bool:
@@ -275,22 +283,36 @@ def fit_incomplete(
         3.0 2.7
     """
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
-    problem = Problem.of(
-        rows,
-        mask,
-        covariance=covariance,
-        shared=check_flag(shared, "shared"),
-        class_prior=class_prior,
-        regularizer=regularizer,
-        floor=floor,
-        tolerance=tolerance,
-        max_steps=max_steps,
-        axis_name=axis_name,
-        summarize=_summarize_filled,
-        incomplete=True,
-    )
-    survey = _survey(problem.rows, covariance, problem.stats.shared, axis_name)
-    params, info = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
-    if survey.apart is not None and _may_hold(survey.apart):
-        params = without_unseen_links(params, survey.apart)
-    return _in_subspace(params, problem.reference), report(info, problem)
+    in_double = rows.dtype == np.float64
+
+    def fit_with(rows: Rows, floor: ArrayLike) -> tuple[Params, Info, Problem]:
+        problem = Problem.of(
+            rows,
+            mask,
+            covariance=covariance,
+            shared=check_flag(shared, "shared"),
+            class_prior=class_prior,
+            regularizer=regularizer,
+            floor=floor,
+            tolerance=tolerance,
+            max_steps=max_steps,
+            axis_name=axis_name,
+            summarize=_summarize_filled,
+            incomplete=True,
+        )
+        survey = _survey(problem.rows, covariance, problem.stats.shared, axis_name)
+        params, info = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
+        if survey.apart is not None and _may_hold(survey.apart):
+            params = without_unseen_links(params, survey.apart)
+        return _in_subspace(params, problem.reference), info, problem
+
+    params, info, problem = fit_with(rows, floor)
+    retries = floor is FLOOR and covariance == "full" and has_float64() and on_host(rows.x)
+    if retries and not is_traced(info) and np.any(info.collapsed):
+        # Filled cells hide a close dependence from the plain fit, so the floor may hold down a
+        # sound covariance. A true collapse reaches any floor.
+        with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
+            lower = fit_with(replace(rows, x=np.asarray(rows.x, np.float64)), LEAST_FLOOR)[:2]
+            if lower[1].converged and not np.any(lower[1].collapsed):
+                params, info = lower if in_double else in_float32(lower)
+    return params, report(info, problem)

@@ -228,8 +228,7 @@ class Safeguard:
 
 
 def _textbook(stats: Stats, fourth: Array | None) -> Moments:
-    moments = Moments.of(stats, unbiased=False).replace(fourth=fourth)
-    return moments.pool((moments.by_group(moments.counts) == 0).astype(moments.counts.dtype))
+    return Moments.of(stats, unbiased=False).replace(fourth=fourth).filled()
 
 
 def _by_class(stats: Stats, num_classes: int) -> Stats:
@@ -278,8 +277,8 @@ def maximize(
         lambda: shrunk(moments, safeguard.shrinks),
         lambda: (moments.covariance, Shares.none(moments)),
     )
-    textbook = Moments.of(grouped, unbiased=False)
-    evidence = textbook.replace(shrinkage=moments.shrinkage + fallback)
+    textbook, replaced = Moments.of(grouped, unbiased=False), fallback.reported(moments.shared)
+    evidence = textbook.replace(shrinkage=moments.shrinkage + replaced)
     factor, floored = safeguard.factor(estimate, expected, evidence, before)
     if shared == "class":
         factor = map_matrices(lambda array: repeated(array, count), factor)
@@ -292,7 +291,7 @@ def maximize(
         stats.counts / stats.counts.sum(),
         stats.counts,
         repeated(moments.shrinkage, count),
-        repeated(fallback.reported(moments.shared), count),
+        repeated(replaced, count),
         jnp.zeros_like(stats.counts),
         repeated(sample, count),
         stats.kind,

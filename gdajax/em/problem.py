@@ -16,6 +16,7 @@ from gdajax._pytree import is_traced, pytree, static
 from gdajax._repair import shrunk
 from gdajax._rows import Chunk, Rows, class_numbers
 from gdajax.covariance import Kind, LowRank, structure_of
+from gdajax.em.basis import may_need_basis
 from gdajax.em.maximization import FLOOR, Regularized
 from gdajax.em.mixture import Sharing
 from gdajax.estimation import FromRows, estimate_checked
@@ -26,8 +27,14 @@ from gdajax.regularizers import Regularizer, as_pytree
 from gdajax.scoring import predict
 from gdajax.stats import Stats, summarize_rows
 
-Summarize = Callable[[Rows, Kind, bool, Hashable | None], Stats]
-"""From rows to the statistics of one Gaussian for each class, as `summarize_rows` goes."""
+Summarize = Callable[[Rows, Kind, bool, Hashable | None], tuple[Stats, Rows | None]]
+"""From rows to the statistics of one Gaussian for each class, and any rows that have just those."""
+
+
+def summarize_plainly(
+    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None
+) -> tuple[Stats, Rows]:
+    return summarize_rows(rows, kind, shared, axis_name), rows
 
 
 def _where(mask: AnyArray, a: Any, b: Any) -> AnyArray:
@@ -101,6 +108,8 @@ class Problem:
     max_steps: int = static()
     shared: Sharing = static()
     incomplete: bool = static()
+    whitens: bool = static()
+    """Whether the data may be so ill-conditioned that EM needs a `Basis`."""
     axis_name: Hashable | None = static()
 
     @property
@@ -122,7 +131,7 @@ class Problem:
         tolerance: ArrayLike,
         max_steps: int,
         axis_name: Hashable | None,
-        summarize: Summarize = summarize_rows,
+        summarize: Summarize = summarize_plainly,
         incomplete: bool = False,
         models: int = 1,
     ) -> Self:
@@ -142,18 +151,18 @@ class Problem:
             rows.dtype,
             "Use shared=True or covariance='diagonal', or fewer components, restarts or steps.",
         )
-        wrapped = as_pytree(regularizer)
+        wrapped = as_pytree(regularizer, covariance)
         regularized = None if wrapped is None else Regularized(wrapped)
         given = rows
 
         def plain_fit(rows: Rows, prior: Any, regularizer: Any) -> tuple[Stats, Params]:
-            stats = summarize(rows, covariance, shared is True, axis_name)
+            stats, behind = summarize(rows, covariance, shared is True, axis_name)
 
             def check() -> None:
                 given.check_values(allow_nan=incomplete)
 
             params = estimate_checked(
-                stats, covariance, prior, regularizer, False, FromRows(), check_rows=check
+                stats, covariance, prior, regularizer, False, FromRows(), behind, axis_name, check
             )
             return stats, params
 
@@ -169,7 +178,9 @@ class Problem:
             rows = replace(rows, y=labels)
         stats, reference = plain_fit(rows, prior, regularized)
         chunk = centred_chunk(rows) if incomplete else rows.whole()
-        options = floor, tolerance, yields, max_steps, shared, incomplete, axis_name
+        # Regularizers and missing cells are tied to the columns as they are.
+        whitens = regularizer is None and not incomplete and may_need_basis(reference, stats)
+        options = floor, tolerance, yields, max_steps, shared, incomplete, whitens, axis_name
         return cls(chunk, labeled, stats, reference, prior, regularized, *options)
 
 

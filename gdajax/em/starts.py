@@ -11,11 +11,14 @@ from jaxtyping import Bool, Float
 from gdajax._arrays import AnyArray
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.kmeans import kmeans, weighted_means
+from gdajax._origin import Origin
 from gdajax._pytree import pytree
+from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.maximization import Expected, repeated
 from gdajax.em.mixture import Mixture
 from gdajax.em.problem import Problem
+from gdajax.params import Params
 
 # Under this value of the measure in `_has_modes`, a column is less even than a uniform one.
 MODES_UNDER = 0.7
@@ -104,8 +107,18 @@ class FromModel:
 
     restarts = None
 
+    def entered(self, basis: Basis, reference: Params) -> "FromModel":
+        """The same start, for rows in that basis."""
+        components = basis.entered(self._components(reference.origin))
+        return replace(self, model=replace(self.model, components=components))
+
+    def _components(self, origin: Origin) -> Params:
+        params = self.model.components
+        offsets = params.offsets + params.origin.minus(origin)[None]
+        return replace(params, origin=origin, offsets=offsets)
+
     def __call__(self, problem: Problem, design: Design, run: None, shares: None) -> Expected:
-        params, counts = self.model.components, problem.reference.counts
+        params, counts = self._components(design.origin), problem.reference.counts
         # A class that the model lacks starts as one component.
         mixing = jnp.where(self.places, self.model.mixing, 0)
         first = jnp.arange(mixing.shape[1])[None] == 0
@@ -113,7 +126,6 @@ class FromModel:
         prior = jnp.where(self.model.class_prior > 0, self.model.class_prior, counts / counts.sum())
         params = replace(
             params,
-            offsets=params.offsets + params.origin.minus(design.origin)[None],
             class_prior=(mixing * jnp.where(counts > 0, prior, 0)[:, None]).ravel(),
         )
         return expect(Components.of(params, design, False), Gaussian(), design)[0]

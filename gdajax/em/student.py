@@ -32,10 +32,10 @@ from gdajax.em.expectation import (
 from gdajax.em.loop import Info
 from gdajax.em.maximization import FLOOR
 from gdajax.em.mixture import Sharing
-from gdajax.em.problem import Problem, training_rows
+from gdajax.em.problem import Problem, summarize_plainly, training_rows
 from gdajax.em.starts import FromPlainFit
 from gdajax.regularizers import Regularizer
-from gdajax.stats import Stats, summarize_rows
+from gdajax.stats import Stats
 from gdajax.student import Student, log_constant, log_kernel
 
 FIRST_DF, LEAST_DF, MOST_DF = 8.0, 1.0, 1000.0
@@ -122,10 +122,12 @@ def _tamed_weights(chunk: Chunk, axis_name: Hashable | None) -> Array:
     return on_devices(local, None, (chunk.x, chunk.weights), axis_name, reduces=False)
 
 
-def _summarize_tamed(rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None) -> Stats:
+def _summarize_tamed(
+    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None
+) -> tuple[Stats, Rows]:
     """One gross outlier would make a plain fit singular, and its floor higher than the rest."""
     weights = _tamed_weights(rows.whole(), axis_name)
-    return summarize_rows(replace(rows, weights=weights), kind, shared, axis_name)
+    return summarize_plainly(replace(rows, weights=weights), kind, shared, axis_name)
 
 
 def _checked_df(df: Data | None, rows: Rows) -> AnyArray:

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float
 
 from gdajax._kernels.arithmetic import einsum, matmul
 from gdajax._kernels.cholesky import inverse_cholesky
+from gdajax._kernels.roots import cholesky_from_root
 from gdajax.student import log_gamma_height
 
 Blocks = Float[Array, "g b p p"]
@@ -73,6 +74,26 @@ def whitening(matrices: Blocks) -> Blocks:
         return lax.rsqrt(matrices)
     scales = lax.stop_gradient(lax.rsqrt(diagonal(matrices)))[..., None, :]
     return inverse_cholesky(matrices * scales * scales.mT)[0] * scales
+
+
+def whitening_of_root(root: Float[Array, "g b m p"], live: Live) -> Blocks:
+    """`whitening` of the live columns of rootᵀ·root, with all the digits of the root."""
+    stand_ins = from_diagonal((~live).astype(root.dtype))[None]
+    root = stacked(jnp.where(live[None, :, None], lax.stop_gradient(root), 0), stand_ins)
+    if root.shape[-1] == 1:
+        return lax.rsqrt((root**2).sum(-2, keepdims=True))
+    return inverse(cholesky_from_root(root))
+
+
+def stacked(root: Float[Array, "g b m p"], other: Float[Array, "#g b n p"]) -> Array:
+    """The root of a sum, from those of its terms."""
+    return jnp.concatenate([root, jnp.broadcast_to(other, (len(root), *other.shape[1:]))], -2)
+
+
+def in_groups(root: Float[Array, "c b m p"], groups: int) -> Array:
+    """The roots of the sums over runs of C/G matrices."""
+    split = root.reshape(groups, -1, *root.shape[1:]).swapaxes(1, 2)
+    return split.reshape(groups, root.shape[1], -1, root.shape[-1])
 
 
 def apply(blocks: Blocks, vectors: Float[Array, "c d"]) -> Float[Array, "c d"]:

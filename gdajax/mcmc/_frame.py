@@ -13,10 +13,12 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax import bayes
-from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, poison
-from gdajax._kernels.cholesky import singular_below
+from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, matmul, poison, with_gradient_of
+from gdajax._kernels.cholesky import least_share
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced, pytree, static
+from gdajax._rows import Rows
+from gdajax._sharpening import Source, source_of
 from gdajax.bayes.priors import pooled_variances
 from gdajax.bayes.updating import posterior_of
 from gdajax.covariance import Factor, Kind, StoredCovariance, Support
@@ -98,13 +100,18 @@ class Frame:
 
 
 def frame_of(
-    stats: Stats, prior: AnyPrior, check_rows: Callable[[], None], groups: int | None = None
+    stats: Stats,
+    prior: AnyPrior,
+    check_rows: Callable[[], None],
+    rows: Rows | None = None,
+    groups: int | None = None,
 ) -> Frame:
     """The frame of these statistics. A bad value raises, or makes it NaN under a transformation.
 
-    With `groups`, runs of classes are pooled into that many covariances.
+    `rows` are those behind the statistics, if at hand. With `groups`, runs of classes are pooled
+    into that many covariances.
     """
-    posterior = posterior_of(stats, conjugate_part(prior), None, check_rows)
+    posterior = posterior_of(stats, conjugate_part(prior), None, check_rows, rows)
     own = prior.covariances if isinstance(prior, Prior) else None
     learned = own is not None and not isinstance(own, InverseWishart)
     eta = None
@@ -112,8 +119,9 @@ def frame_of(
         given = LKJ_CONCENTRATION if own.correlations is None else own.correlations
         eta = getattr(given, "concentration", LKJ_CONCENTRATION)
     groups = len(stats.covariance.entries) if groups is None else groups
+    source = source_of(stats, rows, None, traced=is_traced(posterior))
     frame: Frame
-    frame, improper = _frame(posterior, eta, groups, own is None, learned)
+    frame, improper = _frame(posterior, source, eta, groups, own is None, learned)
     if not is_traced(improper) and (flat := np.flatnonzero(improper)).size:
         whose = "the classes" if stats.shared else f"class {flat[0]}"
         raise ValueError(
@@ -132,24 +140,34 @@ def _as_blocks(covariance: StoredCovariance, unit: Array) -> Blocks:
     return (entries / unit[None, : entries.shape[1]] ** 2)[..., None, None]
 
 
-def _learned_scatter(scatter: Blocks, df: Array, live: Live) -> Blocks:
-    """The diagonal Ψ₀ that the data favour. With it, an inverse-Wishart acts much as LKJ does."""
+def _as_roots(covariance: StoredCovariance, unit: Array) -> Float[Array, "g b m p"]:
+    if covariance.correlated:
+        return lax.stop_gradient(covariance.with_root().root() / unit[None, None])[:, None]
+    return lax.stop_gradient(jnp.sqrt(_as_blocks(covariance, unit)))
+
+
+def _learned_root(scatter: Array, df: Array, live: Live) -> Blocks:
+    """The diagonal √Ψ₀ that the data favour. With it, an inverse-Wishart acts much as LKJ does."""
     size, df = live.sum(-1, dtype=df.dtype)[None, :, None], df[:, None, None]
-    floor = jnp.where(blocks.diagonal(scatter) > 0, singular_below(df.dtype), 1 / df)
+    variances = (scatter**2).sum(-2)
+    floor = jnp.where(variances > 0, least_share(df.dtype), 1 / df)
 
     def step(_: Array, psi: Array) -> Array:
-        precisions = (blocks.whitening(scatter + blocks.from_diagonal(psi)) ** 2).sum(-2)
+        total = blocks.stacked(scatter, blocks.from_diagonal(jnp.sqrt(psi)))
+        precisions = (blocks.whitening_of_root(total, live) ** 2).sum(-2)
         return jnp.maximum((REFERENCE_DF + size - 1) / ((df + size - 1) * precisions), floor)
 
-    start = jnp.full_like(blocks.diagonal(scatter), REFERENCE_DF - 2)
-    return blocks.from_diagonal(lax.fori_loop(0, REFERENCE_STEPS, step, start))
+    start = jnp.full_like(variances, REFERENCE_DF - 2)
+    return blocks.from_diagonal(jnp.sqrt(lax.fori_loop(0, REFERENCE_STEPS, step, start)))
 
 
-def _improper(covariance: Blocks, freedom: Array, live: Live, eta: Array) -> Array:
+def _improper(
+    root: Array, resolution: Array | float, freedom: Array, live: Live, eta: Array
+) -> Array:
     """Whether more rows lie flat in a subspace than LKJ's barrier against singular R can offset."""
-    scales = inverse_sqrt(blocks.diagonal(covariance))[..., None, :]
-    values = jnp.linalg.eigvalsh(lax.stop_gradient(covariance * scales * scales.mT))[:, 0]
-    rank = (values > singular_below(values.dtype) / 4).sum(-1, dtype=values.dtype)
+    scales = inverse_sqrt((root**2).sum(-2, keepdims=True))
+    values = jnp.linalg.svd(root * scales, compute_uv=False)[:, 0] ** 2
+    rank = (values > resolution / 4).sum(-1, dtype=values.dtype)
     constants = ((scales[:, 0, 0] == 0) & live).sum(-1)
     # One constant column is the scale's business, and leaves the correlations alone.
     flat = live.sum(dtype=rank.dtype) - rank > (constants == 1).astype(rank.dtype)
@@ -157,9 +175,14 @@ def _improper(covariance: Blocks, freedom: Array, live: Live, eta: Array) -> Arr
     return improper
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _frame(
-    posterior: bayes.Posterior, eta: Array | None, groups: int, conjugate: bool, learned: bool
+    posterior: bayes.Posterior,
+    source: Source,
+    eta: Array | None,
+    groups: int,
+    conjugate: bool,
+    learned: bool,
 ) -> tuple[Frame, Array]:
     stats, prior, support = posterior.stats, posterior.prior, posterior.prior.support
     counts, width = stats.counts, posterior.num_features
@@ -182,21 +205,34 @@ def _frame(
     covariance = scatter / jnp.where(rows > 0, cells * rows, 1)[:, None, None, None]
     freedom = jnp.maximum(counts - 1, 0).reshape(groups, -1).sum(1)
 
-    def reference(psi: Blocks, df: Array) -> Blocks:
-        return blocks.whitening(blocks.restricted(psi / df[:, None, None, None], live, 1))
+    # Roots keep the digits of ill-conditioned covariances. Any reference would do, so only the
+    # statistics need a gradient.
+    sharp = source.sharpen(stats).covariance
+    root = jnp.where(live[None, :, None], _as_roots(sharp, unit), 0)
+    root = blocks.in_groups(lax.stop_gradient(jnp.sqrt(cells * own_rows)) * root, groups)
+
+    def reference(psi: Array, df: Array) -> Blocks:
+        return blocks.whitening_of_root(psi * lax.rsqrt(df)[:, None, None, None], live)
 
     firsts = slice(None, None, len(prior.df) // groups)
     prior_psi, prior_df = cells * _as_blocks(prior.scatter, unit)[firsts], prior.df[firsts]
+    prior_psi = blocks.restricted(prior_psi / prior_df[:, None, None, None], live, 1)
+    prior_root = blocks.inverse(blocks.whitening(prior_psi))
     means = jnp.where(present[:, None], standard(stats.offsets), 0)
     if conjugate:
         df = posterior.df[:groups]
-        psi = _as_blocks(posterior.params.factor.covariance(), unit)[:, : len(live)]  # type: ignore[arg-type]
-        psi *= df[:, None, None, None]
+        psi = _as_roots(posterior.params.factor.covariance(), unit)[:, : len(live)]  # type: ignore[arg-type]
+        psi *= jnp.sqrt(df)[:, None, None, None]
     else:
         df = (REFERENCE_DF if learned else prior_df) + cells * freedom
-        psi = scatter + (_learned_scatter(scatter, df, live) if learned else prior_psi)
+        stated = prior_root.mT * jnp.sqrt(prior_df)[:, None, None, None]
+        psi = blocks.stacked(root, _learned_root(root, df, live) if learned else stated)
     whitening = reference(psi, df)
-    improper = jnp.zeros(groups, bool) if eta is None else _improper(covariance, freedom, live, eta)
+    rough = blocks.product(blocks.product(whitening, covariance), whitening.mT)
+    white = blocks.product(root * inverse_sqrt(cells * rows)[:, None, None, None], whitening.mT)
+    improper = jnp.zeros(groups, bool)
+    if eta is not None:
+        improper = _improper(root, sharp.resolution(), freedom, live, eta)
     frame = Frame(
         origin=stats.origin,
         centre=centre,
@@ -208,12 +244,12 @@ def _frame(
         reach=2 * jnp.sqrt(1 + (means**2).max(0)),
         prior_means=standard(prior.offsets),
         prior_mean_strength=prior.mean_strength * conjugate,
-        prior_covariances=Wishart(blocks.inverse(reference(prior_psi, prior_df)), prior_df),
+        prior_covariances=Wishart(prior_root, prior_df),
         concentration=prior.concentration,
         whitening=whitening,
         df=df,
-        covariance=blocks.product(blocks.product(whitening, covariance), whitening.mT),
-        pooled_whitening=reference(psi.sum(0, keepdims=True), df.sum(keepdims=True)),
+        covariance=with_gradient_of(rough, matmul(white.mT, white)),
+        pooled_whitening=reference(blocks.in_groups(psi, 1), df.sum(keepdims=True)),
         kind=stats.kind,
     )
     bad = ~all_finite(posterior.df) | improper.any()

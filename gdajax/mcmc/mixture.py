@@ -213,7 +213,7 @@ class MixtureClassifier:
         shares = _own_shares(responsibilities(start, rows.x), chunk.y, layout)
         divided = replace(rows, y=shares, num_classes=shares.shape[1])
         stats = summarize_rows(divided, start.kind, start.shared is True)
-        frame = frame_of(stats, checked, rows.check_values, layout.groups)
+        frame = frame_of(stats, checked, rows.check_values, divided, layout.groups)
         frame, whiten = choose_coordinates(frame, checked, whiten)
         seen, known = _observations(chunk, frame, layout), check_shares(class_prior, len(sizes))
         return cls(frame, seen, sampled_part(checked), known, mixing_prior, layout, whiten)

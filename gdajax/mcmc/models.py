@@ -16,6 +16,7 @@ from numpyro import handlers
 from gdajax._arrays import Data, check_flag, on_host
 from gdajax._kernels.arithmetic import divide, poison
 from gdajax._pytree import is_traced, pytree, static
+from gdajax._rows import Rows
 from gdajax.mcmc import _sites as sites
 from gdajax.mcmc._frame import Frame, frame_of
 from gdajax.mcmc.priors import (
@@ -108,12 +109,13 @@ class Classifier:
         prior: AnyPrior | None,
         class_prior: Data | Distribution | None,
         whiten: bool | None,
-        check_rows: Callable[[], None] = lambda: None,
+        rows: Rows | None = None,
     ) -> Self:
         if not isinstance(stats, Stats) or stats.offsets.ndim != 2:
             raise TypeError(f"The model reads one Stats from summarize(x, y), not {stats!r}.")
         prior = check_prior(prior, stats.shared, class_prior=class_prior)
-        frame, whiten = choose_coordinates(frame_of(stats, prior, check_rows), prior, whiten)
+        frame = frame_of(stats, prior, rows.check_values if rows else lambda: None, rows)
+        frame, whiten = choose_coordinates(frame, prior, whiten)
         shares = check_shares(class_prior, len(frame.counts))
         return cls(frame, sampled_part(prior), shares, stats.shared, whiten)
 

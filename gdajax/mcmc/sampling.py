@@ -10,7 +10,7 @@ from gdajax._arrays import Data, check_flag
 from gdajax._rows import Rows
 from gdajax.bayes._families import family_of
 from gdajax.covariance import Kind
-from gdajax.diagnosis import FallbackWarning
+from gdajax.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.em import CollapseWarning, ConvergenceWarning, Mixture, fit_mixture
 from gdajax.em.mixture import Sharing
 from gdajax.mcmc._chains import Settings, check_options, run
@@ -98,7 +98,7 @@ def sample(
         family_of(covariance)
         rows = Rows.of(x, y, weights, num_classes)
         stats = summarize_rows(rows, covariance, bool(shared))
-        problem = Classifier.of(stats, prior, class_prior, whiten, rows.check_values)
+        problem = Classifier.of(stats, prior, class_prior, whiten, rows)
     return run(key, problem, settings, target_accept_prob, progress_bar, stats.offsets.dtype)
 
 
@@ -149,7 +149,7 @@ def sample_mixture(
     start_key, chain_key = jax.random.split(key)
     with warnings.catch_warnings():
         # The fit is only a start, and the priors rule out what these warn of.
-        for category in (CollapseWarning, ConvergenceWarning, FallbackWarning):
+        for category in (CollapseWarning, ConvergenceWarning, FallbackWarning, FewRowsWarning):
             warnings.simplefilter("ignore", category)
         start, _ = fit_mixture(
             start_key,

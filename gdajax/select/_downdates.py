@@ -20,10 +20,13 @@ from gdajax._kernels.arithmetic import divide, poison
 from gdajax._kernels.control import branch
 from gdajax._origin import Origin
 from gdajax._pytree import is_traced, pytree, static
+from gdajax._repair import judged_columns
 from gdajax._rows import Chunk, Rows, class_numbers
-from gdajax._subspaces import is_wide
+from gdajax._sharpening import Source
+from gdajax._subspaces import is_wide, wide_covariance
 from gdajax.covariance import Kind, structure_of
-from gdajax.estimation import estimate
+from gdajax.covariance.dependence import Columns
+from gdajax.estimation import estimate_stats
 from gdajax.fitting import fit
 from gdajax.model import normalise_prior
 from gdajax.moments import Moments
@@ -96,8 +99,22 @@ class Sample:
         labels, weights = self.memberships()
         return (weights > (1 - LEAST_REMAINDER) * self.sizes().counts[labels]) & self.accompanied()
 
+    def rows(self) -> Rows:
+        return Rows(self.x, self.y, self.weights, self.num_classes, None)
+
     def is_wide(self) -> bool:
-        return is_wide(Rows(self.x, self.y, self.weights, self.num_classes, None))
+        return is_wide(self.rows())
+
+    def judged(self, shared: bool, unbiased: bool) -> tuple[Stats, Moments, Columns]:
+        """What the rare path of a full fit has: statistics, their estimate and its columns."""
+        stats = self.stats("diagonal" if self.is_wide() else "full", shared)
+        if self.is_wide():
+            moments = Moments.of(stats, unbiased=unbiased)
+            covariance = wide_covariance(self.chunk(), stats.origin, moments)
+            moments = moments.replace(covariance=covariance)
+        else:
+            moments = Moments.of(Source(self.chunk()).sharpen(stats), unbiased=unbiased)
+        return stats, moments, judged_columns(moments, stats.origin)
 
 
 def _is_uneven(rows: Rows) -> bool:
@@ -172,9 +189,8 @@ class Rule:
     def correlated(self) -> bool:
         return structure_of(self.kind).correlated
 
-    def estimate(self, stats: Stats, prior: Array) -> Params:
-        options: dict[str, Any] = {"regularizer": self.regularizer, "unbiased": self.unbiased}
-        return estimate(stats, class_prior=prior, **options)
+    def estimate(self, stats: Stats, prior: Array, sample: Sample) -> Params:
+        return estimate_stats(stats, prior, self.regularizer, self.unbiased, sample.rows())
 
     def fit(self, x: Any, y: Any, weights: Any, num_classes: int, prior: Any) -> Params:
         return fit(
@@ -232,7 +248,7 @@ def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
             # What is left may be singular, and the test for that needs nearly every digit.
             afresh = functools.partial(rest.stats, rule.kind, rule.shared)
             cancels = (remainder < 0.5) | dominant[row]
-            model = rule.estimate(branch(cancels, afresh, lambda: without), prior)
+            model = rule.estimate(branch(cancels, afresh, lambda: without), prior, rest)
         return log_posterior(model, sample.x[row])
 
     @jax.checkpoint

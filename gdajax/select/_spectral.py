@@ -10,18 +10,20 @@ eigenvectors, Σ is a diagonal less a rank-one term, whatever a, β and s are.
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gdajax._arrays import float_type
 from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
-from gdajax._kernels.cholesky import singular_below
+from gdajax._kernels.cholesky import is_ill_conditioned, singular_below
 from gdajax._kernels.control import branch
-from gdajax._kernels.loops import map_each_row
+from gdajax._kernels.loops import map_each_row, zeros_of
 from gdajax._kernels.spectral import eigenpairs
+from gdajax._pytree import is_traced
 from gdajax.moments import Moments
 from gdajax.select._downdates import Removal, Sample, held_prior
 from gdajax.stats import Stats, by_group
@@ -73,10 +75,12 @@ def restandardises(num_rows: int, width: int, num_classes: int) -> bool:
     return width > num_rows and 200 * num_classes * width > num_rows**3
 
 
-def _frame(sample: Sample, standardize: bool, shared: bool, unbiased: bool) -> _Frame:
+def _frame(
+    sample: Sample, units: Array | float, standardize: bool, shared: bool, unbiased: bool
+) -> _Frame:
     plain = sample.stats("diagonal", True)
     unit = Moments.of(plain, unbiased=unbiased).scale
-    unit = unit if standardize else jnp.full_like(unit, unit.mean())
+    unit = unit * units if standardize else jnp.full_like(unit, unit.mean())
     rows = plain.origin.centre(sample.x) * inverse_sqrt(unit)[None]
     rotated = rows.shape[1] > len(rows)
     if rotated:
@@ -162,12 +166,17 @@ def by_spectra(
     class_prior: Array | None,
     blends: Blend,
     targets: Target,
+    units: Array | float = 1.0,
     *,
     standardize: bool,
     shared: bool,
     unbiased: bool,
-) -> Float[Array, "blends targets n k"]:
-    """Each row's log-posterior for every blend and target; NaN where a covariance is singular."""
+) -> tuple[Float[Array, "blends targets n k"], Array]:
+    """Each row's log-posterior for every blend and target; NaN where a covariance is singular.
+
+    The identity is `units` times the pooled variances. The flag says whether the targets that add
+    nothing to the diagonal need `by_whitened_spectra`.
+    """
     prior = held_prior(sample.sizes(), class_prior)
     blends, targets = jax.tree.map(lambda leaf: leaf.astype(prior.dtype), (blends, targets))
     labels, weights = sample.memberships()
@@ -182,13 +191,13 @@ def by_spectra(
         return scores
 
     def alone(row: Array) -> Array:
-        frame = _frame(sample.without(row), standardize, shared, unbiased)
+        frame = _frame(sample.without(row), units, standardize, shared, unbiased)
         own = frame.rows[row][None], labels[row][None], jnp.zeros_like(weights[:1])
         return score(frame, own)[:, :, 0]
 
     if standardize and restandardises(len(sample.x), sample.x.shape[1], sample.num_classes):
-        return jnp.moveaxis(lax.map(alone, jnp.arange(len(labels))), 0, 2)
-    frame = _frame(sample, standardize, shared, unbiased)
+        return jnp.moveaxis(lax.map(alone, jnp.arange(len(labels))), 0, 2), jnp.asarray(False)
+    frame = _frame(sample, units, standardize, shared, unbiased)
     log_p, dominant = score(frame, (frame.rows, labels, weights)), sample.dominant()
 
     def redo(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -200,4 +209,78 @@ def by_spectra(
 
     if sample.uneven:  # A class has one dominant row at most.
         log_p, _ = lax.fori_loop(0, sample.num_classes, redo, (log_p, dominant))
+    return log_p, _is_ill(frame, unbiased) & _unshrunk(targets).any()
+
+
+def _unshrunk(targets: Target) -> Bool[Array, " targets"]:
+    return ((targets.level == 0) & (targets.ridge == 0)).all(-1)
+
+
+def _is_ill(frame: _Frame, unbiased: bool) -> Array:
+    """Whether the pooled covariance has rows enough, and yet is ill-conditioned."""
+    if frame.rotated:
+        return jnp.asarray(False)
+    moments = Moments.of(lax.stop_gradient(frame.stats), unbiased=unbiased)
+    pooled = moments.pooled()
+    _, inflation = pooled.factor(pooled.whole_support().without(~moments.varying))
+    return is_ill_conditioned(inflation[0]) & (moments.freedom.sum() > frame.width)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _whitened(sample: Sample, shared: bool, unbiased: bool) -> Sample:
+    """The rows where the pooled covariance is the identity, with 0 for the columns that drop."""
+    stats, moments, columns = lax.stop_gradient(sample).judged(shared, unbiased)
+    factor, _ = moments.pooled().factor(columns.support)
+    return replace(sample, x=factor.whiten(stats.origin.centre(sample.x)[None])[0])
+
+
+@jax.jit
+def _where_unshrunk(ill: Array, targets: Target, whitened: Array, plain: Array) -> Array:
+    return jnp.where(ill & _unshrunk(targets)[None, :, None, None], whitened, plain)
+
+
+def by_whitened_spectra(
+    sample: Sample, class_prior: Any, blends: Blend, targets: Target, **options: bool
+) -> Float[Array, "blends targets n k"]:
+    """`by_spectra`, made right for ill-conditioned data too.
+
+    Eigenvalues resolve half the digits of the rows. But without shrinkage the scores are the same
+    in any basis, so those are taken again from whitened rows.
+    """
+    log_p: Array
+    settings = class_prior, blends, targets
+    if not is_traced(sample, settings):
+        log_p, ill = by_spectra(sample, *settings, **options)
+        if not is_traced(ill):
+            if ill:
+                rows = _whitened(sample, options["shared"], options["unbiased"])
+                again, _ = by_spectra(rows, *settings, **options)
+                log_p = _where_unshrunk(ill, targets, again, log_p)
+            return log_p
+    log_p = _in_two_attempts(sample, *settings, **options)
     return log_p
+
+
+@functools.partial(jax.jit, static_argnames=("standardize", "shared", "unbiased"))
+def _in_two_attempts(
+    sample: Sample, class_prior: Array | None, blends: Blend, targets: Target, **options: bool
+) -> Array:
+    def scores(sample: Sample) -> tuple[Array, Array]:
+        log_p, ill = by_spectra(sample, class_prior, blends, targets, **options)
+        return log_p, ill
+
+    if sample.x.shape[1] > len(sample.x):
+        return scores(sample)[0]
+    sample = replace(sample, x=sample.x.astype(float_type(sample.x)))
+
+    def attempt(state: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
+        def run() -> tuple[Array, Array]:
+            whiten = functools.partial(_whitened, sample, options["shared"], options["unbiased"])
+            log_p, ill = scores(lax.cond(first, lambda: sample, whiten))
+            return jnp.where(first, log_p, _where_unshrunk(state[1], targets, log_p, state[0])), ill
+
+        return branch(first | state[1], run, lambda: state), None
+
+    # A scan of two attempts compiles the scores once.
+    start = zeros_of(scores, sample, like=sample)
+    return lax.scan(attempt, start, jnp.array([True, False]))[0][0]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gdajax._arrays import Data, check_flag
 from gdajax._pytree import is_traced
 from gdajax._rows import Rows
-from gdajax.diagnosis import FallbackWarning
+from gdajax.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting import fit
 from gdajax.model import check_class_prior
 from gdajax.params import Params
@@ -165,4 +165,5 @@ def best(
     table = {"model": np.array([candidate[0] for candidate in tried])[order]}
     table |= dict(zip(metrics, scores[:, order], strict=True))
     name, options = tried[winner]
-    return fit(x, y, **(common | options)), Selection(name, options, table)
+    with warnings.catch_warnings(action="ignore", category=FewRowsWarning):
+        return fit(x, y, **(common | options)), Selection(name, options, table)

@@ -4,7 +4,9 @@ Both assume Gaussian classes. Columns that are constant, or combinations of othe
 are classes with no rows. Integer weights repeat rows.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +15,22 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._arrays import Data
+from gdajax._digits import with_enough_digits
 from gdajax._kernels.arithmetic import divide, matmul, poison
 from gdajax._pytree import is_traced
 from gdajax._repair import CAUSES
+from gdajax._rows import Rows
 from gdajax._sample import Sample
+from gdajax._sharpening import Source, on_need
 from gdajax._tails import ScaledF
-from gdajax.estimation import estimate
+from gdajax.covariance.full import FullFactor
+from gdajax.estimation import FromRows, estimate_with_status
 from gdajax.moments import Moments
 from gdajax.params import Params
-from gdajax.stats import Stats, summarize
+from gdajax.stats import Stats, checked_summary
 from gdajax.student import log_gamma_height
+
+T = TypeVar("T")
 
 
 class BoxM(NamedTuple):
@@ -62,7 +70,7 @@ def box_m(x: Data, y: Data, *, num_classes: int | None = None, weights: Data | N
         >>> print(f"{test.statistic:.3f} {test.p_value:.3f}")
         3.822 0.075
     """
-    test, params = _box_m(summarize(x, y, num_classes=num_classes, weights=weights))
+    test, params = _tested(_box_m, Rows.of(x, y, weights, num_classes), False)
     _check_defined("Box's M", test.statistic, params)
     return BoxM(*test)
 
@@ -80,10 +88,26 @@ def wilks_lambda(
         >>> print(f"{test.statistic:.3f} {test.f:.1f} {test.p_value:.3f}")
         0.229 13.5 0.021
     """
-    stats = summarize(x, y, num_classes=num_classes, shared=True, weights=weights)
-    test, params = _wilks_lambda(stats)
+    test, params = _tested(_wilks_lambda, Rows.of(x, y, weights, num_classes), True)
     _check_defined("Wilks' lambda", test.statistic, params)
     return WilksLambda(*test)
+
+
+def _tested(test: Callable[[Params, Moments], T], rows: Rows, shared: bool) -> tuple[T, Params]:
+    def of_rows(rows: Rows) -> tuple[T, Params]:
+        stats = checked_summary(rows, "full", shared)
+        run = functools.partial(_run, test, stats)
+        result: tuple[T, Params] = on_need(run, stats, rows, None, traced=is_traced(stats))
+        return result
+
+    return with_enough_digits(of_rows, rows)
+
+
+@jax.jit(static_argnums=0)
+def _run(test: Any, stats: Stats, source: Source | None) -> tuple[tuple[Any, Params], Array]:
+    options: dict[str, Any] = {"kind": "full", "unbiased": True}
+    outcome, ill = estimate_with_status(stats, None, None, FromRows(), source, **options)
+    return (test(outcome.params, Moments.of(stats, unbiased=True)), outcome.params), ill
 
 
 def _check_defined(name: str, statistic: Array, params: Params) -> None:
@@ -130,15 +154,14 @@ def _box_null(freedom: Array, kept: Array) -> ScaledF:
     return ScaledF.with_cumulants(*((signs * term).sum() for term in terms))
 
 
-@jax.jit
-def _box_m(stats: Stats) -> tuple[BoxM, Params]:
-    params, moments = estimate(stats), Moments.of(stats, unbiased=True)
+def _box_m(params: Params, moments: Moments) -> BoxM:
     others, width, undefined = _sizes(params)
     freedom = divide(moments.divisors, moments.row_weight)
-    pooled = moments.covariance.pooled(freedom / freedom.sum())
+    assert isinstance(params.factor, FullFactor)
+    pooled = params.factor.covariance().pooled(freedom / freedom.sum())
     factor = pooled.factor(params.factor.support)[0]
-    differences = moments.covariance.dense() - pooled.dense()
-    excess = jnp.linalg.eigvalsh(factor.whiten(factor.whiten(differences).mT))
+    roots = factor.whiten(params.factor.cholesky().mT)
+    excess = jnp.linalg.eigvalsh(matmul(roots.mT, roots) - jnp.diag(factor.support.mask)[None])
     # The excesses sum to 0. With them added, rounding errors are of second order, and do not grow
     # with the number of rows as those of the log-determinants would.
     excess = jnp.where(params.present[:, None], excess, 0)
@@ -150,12 +173,10 @@ def _box_m(stats: Stats) -> tuple[BoxM, Params]:
     corrected = statistic * (1 - weight * (divide(1, freedom).sum() - 1 / freedom.sum()))
     df = others * width * (width + 1) / 2
     p_value = _box_null(freedom, params.kept_features).tail(statistic)
-    return poison(undefined, BoxM(statistic, corrected, df, p_value)), params
+    return poison(undefined, BoxM(statistic, corrected, df, p_value))
 
 
-@jax.jit
-def _wilks_lambda(stats: Stats) -> tuple[WilksLambda, Params]:
-    params, moments = estimate(stats), Moments.of(stats, unbiased=True)
+def _wilks_lambda(params: Params, moments: Moments) -> WilksLambda:
     q, p, undefined = _sizes(params)
     # A mean is as precise as its effective rows make it, whatever their weights sum to.
     rows, freedom = moments.rows, Sample.unpack(params.sample).freedom[0]
@@ -169,4 +190,4 @@ def _wilks_lambda(stats: Stats) -> tuple[WilksLambda, Params]:
     f = jnp.expm1(log_inverse / power) * df2 / df1
     p_value = ScaledF(jnp.ones_like(f), df1, df2).tail(f)
     test = WilksLambda(jnp.exp(-log_inverse), f, df1, df2, p_value)
-    return poison(undefined, test), params
+    return poison(undefined, test)

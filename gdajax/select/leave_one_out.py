@@ -1,5 +1,7 @@
 """Exact leave-one-out posteriors, for little more than the cost of one fit."""
 
+import functools
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +12,19 @@ from jax import Array
 from jaxtyping import Float
 
 from gdajax._arrays import AnyArray, Data, as_array, check_flag, on_host
+from gdajax._digits import with_enough_digits
 from gdajax._evaluation import evaluate
-from gdajax._kernels.arithmetic import divide, log
+from gdajax._kernels.arithmetic import divide, log, poison
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import log_softmax
 from gdajax._limits import check_memory
-from gdajax._pytree import is_traced, pytree
+from gdajax._pytree import is_traced, jit, pytree
 from gdajax._repair import fallback_shares
 from gdajax._rows import Rows
-from gdajax._subspaces import wide_covariance
 from gdajax.covariance import Kind, LowRank
-from gdajax.fitting import fit
+from gdajax.diagnosis import FewRowsWarning
+from gdajax.fitting import fit, fit_rows
 from gdajax.model import check_class_prior
 from gdajax.moments import Moments
 from gdajax.params import Params
@@ -34,7 +37,7 @@ from gdajax.select._downdates import (
     refit_missing,
 )
 from gdajax.select._independent import loo_independent
-from gdajax.select._spectral import Blend, Target, by_spectra
+from gdajax.select._spectral import Blend, Target, by_spectra, by_whitened_spectra
 from gdajax.stats import by_group
 
 POOLING = (0.0, 0.125, 0.354, 0.65, 1.0)
@@ -80,13 +83,18 @@ def loo_log_posterior(
         >>> loo_log_posterior(x, y, shared=True).argmax(-1).tolist()
         [0, 0, 1, 0, 1, 1]
     """
-    rows = Rows.of(x, y, weights, num_classes)
-    sample, flags = (
-        Sample.of(rows),
-        (check_flag(shared, "shared"), check_flag(unbiased, "unbiased")),
-    )
-    rule = Rule(None, as_pytree(regularizer), covariance, *flags)
-    params = rule.fit(x, y, weights, rows.num_classes, class_prior)
+    flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
+    rule = Rule(None, as_pytree(regularizer, covariance), covariance, *flags)
+    scores = functools.partial(_leave_each_out, rule, regularizer, class_prior)
+    return with_enough_digits(scores, Rows.of(x, y, weights, num_classes))
+
+
+def _leave_each_out(
+    rule: Rule, regularizer: Regularizer | None, class_prior: Data | None, rows: Rows
+) -> Array:
+    sample = Sample.of(rows)
+    with warnings.catch_warnings(action="ignore", category=FewRowsWarning):
+        params = fit_rows(rows, rule.kind, rule.shared, class_prior, regularizer, rule.unbiased)
     if type(regularizer) in (OAS, LedoitWolf):
         rule = replace(rule, regularizer=_HeldShrinkage(params.shrinkage))
     elif getattr(regularizer, "needs_rows", False):
@@ -97,12 +105,12 @@ def loo_log_posterior(
 
     if not rule.correlated:
         return loo_independent(sample, rule)
-    if isinstance(covariance, LowRank):
+    if isinstance(rule.kind, LowRank):
         log_p = _nothing(sample, params)
     elif regularizer is not None:
         log_p = _by_regularizer(sample, params, rule)
     else:
-        log_p = _unregularised(x, sample, params, rule)
+        log_p = _unregularised(rows.x, sample, params, rule)
     return refit_missing(log_p, sample, rule, _is_usable(params))
 
 
@@ -125,11 +133,11 @@ def _unregularised(x: Data, sample: Sample, params: Params, rule: Rule) -> Array
         return log_p
 
     if not is_traced(params.fallback):
-        log_p: Array = _by_fallback(sample, rule) if np.any(params.fallback) else exact()
+        log_p: Array = _by_fallback(sample, params, rule) if np.any(params.fallback) else exact()
         return log_p
     plain, shrunk = exact(), (params.fallback > 0).any()
     return branch(
-        shrunk, lambda: jnp.where(shrunk, _by_fallback(sample, rule), plain), lambda: plain
+        shrunk, lambda: jnp.where(shrunk, _by_fallback(sample, params, rule), plain), lambda: plain
     )
 
 
@@ -167,45 +175,49 @@ def _by_distances(distances: Array, sample: Sample, params: Params, unbiased: bo
     return jnp.where(sample.dominant()[:, None], jnp.nan, log_p)
 
 
-def _one_setting(
-    sample: Sample, rule: Rule, blend: Blend, target: Target, standardize: bool
-) -> Array:
-    groups = 1 if rule.shared else sample.num_classes
-    grids = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (1, groups)), (blend, target))
-    options = {"standardize": standardize, "shared": rule.shared, "unbiased": rule.unbiased}
-    log_p: Array = by_spectra(sample, rule.class_prior, *grids, **options)[0, 0]
+def _as_grids(rule: Rule, params: Params, blend: Blend, target: Target) -> tuple[Blend, Target]:
+    shape = 1, 1 if rule.shared else params.num_classes
+    grids: tuple[Blend, Target] = jax.tree.map(
+        lambda leaf: jnp.broadcast_to(leaf, shape), (blend, target)
+    )
+    return grids
+
+
+@jax.jit
+def _by_fallback(sample: Sample, params: Params, rule: Rule) -> Array:
+    _, moments, columns = sample.judged(rule.shared, rule.unbiased)
+    borrowed, pooled, target, unit = fallback_shares(moments, columns)
+    own = divide(1 - borrowed, moments.by_group(moments.divisors))
+    blend = Blend(own, divide(pooled, moments.divisors.sum()))
+    grids = _as_grids(rule, params, blend, Target(1 - borrowed + pooled, 0 * own, target))
+    options = {"standardize": True, "shared": rule.shared, "unbiased": rule.unbiased}
+    units = divide(unit, moments.scale)
+    log_p: Array = by_spectra(sample, rule.class_prior, *grids, units, **options)[0][0, 0]
     return log_p
 
 
-@jax.jit
-def _by_fallback(sample: Sample, rule: Rule) -> Array:
-    wide = sample.is_wide()
-    stats = sample.stats("diagonal" if wide else "full", rule.shared)
-    moments = Moments.of(stats, unbiased=rule.unbiased)
-    if wide:
-        moments = moments.replace(covariance=wide_covariance(sample.chunk(), stats.origin, moments))
-    borrowed, pooled, target, _ = fallback_shares(moments)
-    own = divide(1 - borrowed, moments.by_group(moments.divisors))
-    blend = Blend(own, divide(pooled, moments.divisors.sum()))
-    return _one_setting(sample, rule, blend, Target(1 - borrowed + pooled, 0 * own, target), True)
-
-
-@jax.jit
-def _by_regularizer(sample: Sample, params: Params, rule: Rule) -> Array:
+@jit
+def _setting(params: Params, rule: Rule) -> tuple[Blend, Target]:
     chosen: Any = rule.regularizer
-    amount = params.shrinkage[: 1 if rule.shared else None]
+    # A fallback on top of a regularizer is outside this form.
+    amount = poison((params.fallback > 0).any(), params.shrinkage[: 1 if rule.shared else None])
     zero, one = jnp.zeros_like(amount), jnp.ones_like(amount)
-    blend, target, standardize = Blend(one, zero), Target(1 - amount, amount, zero), True
+    blend, target = Blend(one, zero), Target(1 - amount, amount, zero)
     if type(chosen) is Friedman:
         pooling = jnp.asarray(chosen.pooling)
-        blend, standardize = Blend(1 - pooling, pooling), chosen.standardize
+        blend = Blend(1 - pooling, pooling)
     elif type(chosen) is Ridge:
         target = Target(one, zero, amount)
-    elif type(chosen) is not _HeldShrinkage:
+    return _as_grids(rule, params, blend, target)
+
+
+def _by_regularizer(sample: Sample, params: Params, rule: Rule) -> Array:
+    if type(rule.regularizer) not in (Friedman, Ridge, _HeldShrinkage):
         return _nothing(sample, params)
-    log_p = _one_setting(sample, rule, blend, target, standardize)
-    # A fallback on top of a regularizer is outside this form.
-    return jnp.where((params.fallback > 0).any(), jnp.nan, log_p)
+    options = {"shared": rule.shared, "unbiased": rule.unbiased}
+    options["standardize"] = getattr(rule.regularizer, "standardize", True)
+    blend, target = _setting(params, rule)
+    return by_whitened_spectra(sample, rule.class_prior, blend, target, **options)[0, 0]
 
 
 def check_grid(values: Data, name: str, most: float) -> AnyArray:
@@ -254,10 +266,12 @@ def loo_friedman_grid(
     )
     flags = check_flag(standardize, "standardize"), check_flag(unbiased, "unbiased")
     prior = check_class_prior(class_prior, classes)
-    log_p, scored = _friedman_grid(Sample.of(rows), prior, *grids, *flags)
-    if not is_traced(scored) and not scored:
+    options = {"standardize": flags[0], "shared": False, "unbiased": flags[1]}
+    blends, targets = _friedman_grids(*grids)
+    log_p = by_whitened_spectra(Sample.of(rows), prior, blends, targets, **options)
+    if not is_traced(log_p) and np.isnan(np.asarray(log_p)[..., 0]).all():
         raise_for_bad_input(x, y, weights, classes, class_prior)
-    return log_p  # type: ignore[no-any-return]
+    return log_p
 
 
 def raise_for_bad_input(x: Data, y: Data, weights: Data, num_classes: int, prior: Data) -> None:
@@ -266,20 +280,10 @@ def raise_for_bad_input(x: Data, y: Data, weights: Data, num_classes: int, prior
     fit(x, y, covariance="diagonal", shared=True, regularizer=Ridge(1.0), **options)
 
 
-@jax.jit(static_argnums=(4, 5))
-def _friedman_grid(
-    sample: Sample,
-    class_prior: Array | None,
-    pooling: Array,
-    shrinkage: Array,
-    standardize: bool,
-    unbiased: bool,
-) -> tuple[Array, Array]:
+@jit
+def _friedman_grids(pooling: Any, shrinkage: Any) -> tuple[Blend, Target]:
     pooling, shrinkage = (
         jnp.where((grid >= 0) & (grid <= 1), grid, jnp.nan)[:, None]
         for grid in (pooling, shrinkage)
     )
-    grids = Blend(1 - pooling, pooling), Target(1 - shrinkage, shrinkage, 0 * shrinkage)
-    options = {"standardize": standardize, "shared": False, "unbiased": unbiased}
-    log_p = by_spectra(sample, class_prior, *grids, **options)
-    return log_p, ~jnp.isnan(log_p).all()
+    return Blend(1 - pooling, pooling), Target(1 - shrinkage, shrinkage, 0 * shrinkage)

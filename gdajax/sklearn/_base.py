@@ -15,11 +15,20 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from gdajax import scoring, streaming
-from gdajax._arrays import Data, Names, borrow, check_numeric_columns, column_names, lists_labelled
+from gdajax._arrays import (
+    Data,
+    Names,
+    borrow,
+    check_flag,
+    check_numeric_columns,
+    column_names,
+    lists_labelled,
+)
 from gdajax._nodes import to_float32, with_names
+from gdajax._rows import Rows
 from gdajax.sklearn import _labels
 from gdajax.sklearn._batches import Batch, map_batches
-from gdajax.stats import Stats, merge, summarize
+from gdajax.stats import Stats, checked_summary, merge
 
 # The functions find bad cells in the course of their work, which saves a pass over the rows.
 _ARRAY_CHECKS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
@@ -305,20 +314,22 @@ class StreamingClassifier(Classifier):
     _stats: Stats
     _declared: bool
 
-    def _from_stats(self, stats: Stats, classes: NDArray[Any], class_prior: Any) -> Any:
+    def _from_stats(
+        self, stats: Stats, classes: NDArray[Any], class_prior: Any, rows: Rows | None
+    ) -> Any:
+        """The model of these statistics. `rows` are all those behind them, if they are at hand."""
         raise NotImplementedError
 
     def _fit(self, batch: Batch) -> Any:
-        stats = self._summarize(batch)
-        model = self._from_stats(stats, batch.classes, self._prior(batch.classes))
+        stats, rows = self._summarize(batch)
+        model = self._from_stats(stats, batch.classes, self._prior(batch.classes), rows)
         self._stats, self._declared = stats, False
         return model
 
-    def _summarize(self, batch: Batch) -> Stats:
-        x, y, weights, classes = batch.for_summary(self.covariance, self.shared)
-        kind = {"covariance": self.covariance, "shared": self.shared}
+    def _summarize(self, batch: Batch) -> tuple[Stats, Rows]:
+        rows = batch.for_summary(self.covariance, self.shared).rows()
         try:
-            return summarize(x, y, num_classes=len(classes), weights=weights, **kind)
+            return checked_summary(rows, self.covariance, check_flag(self.shared, "shared")), rows
         except ValueError:
             batch.check_values()  # Its advice suits an estimator.
             raise
@@ -340,14 +351,15 @@ class StreamingClassifier(Classifier):
         known = self._all_classes(batch.classes, classes, first)
         numbers = _labels.positions(batch.classes, known)[batch.y]
         with self._precision():
-            stats = self._summarize(batch._replace(y=numbers, classes=known))
+            stats, rows = self._summarize(batch._replace(y=numbers, classes=known))
             if not first:
                 earlier = streaming.forget(self._stats, self.retention)
                 if len(known) > len(self.classes_):
                     places = _labels.positions(self.classes_, known)
                     earlier = streaming.grow(earlier, len(known), positions=places)
                 stats = merge(earlier, stats)
-            self._model = self._from_stats(stats, known, self._prior(known, growing=True))
+            prior = self._prior(known, growing=True)
+            self._model = self._from_stats(stats, known, prior, rows if first else None)
         self._declared = classes is not None or (not first and self._declared)
         self._stats, self.classes_ = stats, known
         return self

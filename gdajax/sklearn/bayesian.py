@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from gdajax import bayes
 from gdajax._arrays import row_labels
 from gdajax._nodes import with_names
+from gdajax._rows import Rows
+from gdajax.bayes.updating import posterior_of
 from gdajax.sklearn._base import StreamingClassifier, marginalizes
 from gdajax.stats import Stats
 
@@ -70,12 +72,14 @@ class BayesianClassifier(StreamingClassifier):
     def _scores_nan(self) -> bool:
         return marginalizes(self.nan_policy)
 
-    def _from_stats(self, stats: Stats, classes: NDArray[Any], class_prior: Any) -> bayes.Posterior:
+    def _from_stats(
+        self, stats: Stats, classes: NDArray[Any], class_prior: Any, rows: Rows | None
+    ) -> bayes.Posterior:
         marginalizes(self.nan_policy)
         # The names put a prior that is given as pandas objects in the order of the columns.
         named = stats if self.prior is None else with_names(stats, self._columns)
         prior = _by_number(self.prior, classes, stats)
-        return bayes.from_stats(named, prior=prior, class_prior=class_prior)
+        return posterior_of(named, prior, class_prior, lambda: None, rows)
 
     @property
     def log_evidence_(self) -> float:

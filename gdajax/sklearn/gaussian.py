@@ -13,10 +13,11 @@ from sklearn.utils.validation import check_is_fitted
 from gdajax._arrays import Data, check_count
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax._pooling import with_pooled_covariance
+from gdajax._rows import Rows
 from gdajax._subspaces import is_wide
 from gdajax.covariance import Kind, LowRank
 from gdajax.em import fit_incomplete, impute
-from gdajax.estimation import estimate
+from gdajax.estimation import estimate_stats
 from gdajax.fisher import fisher_basis, project
 from gdajax.fitting import fit
 from gdajax.params import Params
@@ -135,10 +136,10 @@ class GaussianClassifier(
             "regularizer": self.regularizer,
         }
 
-    def _from_stats(self, stats: Stats, classes: NDArray[Any], class_prior: Any) -> Params:
-        return estimate(
-            stats, class_prior=class_prior, regularizer=self.regularizer, unbiased=self.unbiased
-        )
+    def _from_stats(
+        self, stats: Stats, classes: NDArray[Any], class_prior: Any, rows: Rows | None
+    ) -> Params:
+        return estimate_stats(stats, class_prior, self.regularizer, self.unbiased, rows)
 
     def _rank(self, num_classes: int) -> int:
         most: int = min(num_classes - 1, self.n_features_in_)

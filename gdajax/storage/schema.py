@@ -48,7 +48,11 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "FullCovariance": (FullCovariance, "entries", ""),
     "DiagonalCovariance": (DiagonalCovariance, "entries", ""),
     "SphericalCovariance": (SphericalCovariance, "entries", "num_features"),
-    "LowRankCovariance": (LowRankCovariance, "basis loadings noise unit extra", "own_axes"),
+    "LowRankCovariance": (
+        LowRankCovariance,
+        "basis loadings noise unit extra",
+        "own_axes keeps_shape",
+    ),
     "FullFactor": (FullFactor, "whitening support", ""),
     "DiagonalFactor": (DiagonalFactor, "inverse_sds support", ""),
     "LowRankFactor": (LowRankFactor, "source core support", ""),
@@ -60,7 +64,7 @@ WHOLE = (Params, Stats, Mixture, Student, Posterior)
 # The fields that version 1 lacks, by type, each with the way to make it from the other fields.
 ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "Params": {"sample": guessed_sample, "digits": lambda _: None},
-    "LowRankCovariance": {"extra": no_extra},
+    "LowRankCovariance": {"extra": no_extra, "keeps_shape": lambda _: False},
 }
 
 _NAMES = {entry[0]: name for name, entry in TYPES.items()}

@@ -12,6 +12,7 @@ import pytest
 # GDAJAX_DEFAULT_COMPILER=1 tests the programs exactly as users get them.
 if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
     flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    flags.append("--xla_llvm_disable_expensive_passes=true")
     if find_spec("jax_plugins"):  # A GPU's compiler needs its optimiser.
         flags = ["--xla_gpu_autotune_level=0"]
     elif jax.__version_info__ < (0, 11):
@@ -19,6 +20,8 @@ if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share any GPU.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin on the others' cores.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000)  # Tracing makes very many small objects.
 

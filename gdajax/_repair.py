@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, poison, select
-from gdajax._kernels.cholesky import is_ill_conditioned, least_variance
+from gdajax._kernels.cholesky import is_ill_conditioned, least_share, least_variance
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import varying_like
 from gdajax._origin import Origin
@@ -166,10 +166,12 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     """
     columns, covariance = judged_columns(moments, origin), moments.covariance
     shares, support = fallback_shares(moments, columns), columns.support
-    # A faint column gets the variance of its rounding, so it makes no class singular.
-    faint = columns.faint & ~is_flat(covariance).any(0)
+    # A faint column gets the variance of its rounding, so it makes no class singular. Only roots
+    # can hold so little, and those of mere products have more already.
+    faint = columns.faint & ~is_flat(covariance).any(0) & isinstance(covariance, RootCovariance)
     resolved, zeros = support.without(faint), plain.cause
-    lifted = Shares(zeros, zeros, zeros + covariance.lift(), jnp.where(faint, moments.scale, 0))
+    lift = zeros + least_share(zeros.dtype)
+    lifted = Shares(zeros, zeros, lift, jnp.where(faint, moments.scale, 0))
     causes, present = _causes(moments, resolved), moments.by_group(moments.counts) > 0
     evident = evidently_singular(moments, resolved) & (not regularized)
 
@@ -189,4 +191,5 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     (factor, inflation, singular), _ = lax.scan(attempt, start, jnp.array([True, False]))
     shares = poison(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))
     cause = jnp.where(singular & present, causes, 0).astype(zeros.dtype)
-    return Repair(factor, shares, cause, columns.lost)
+    swamped = singular.any() & support.kept & (columns.unit < covariance.least_ridge())
+    return Repair(factor, shares, cause, columns.lost | swamped)

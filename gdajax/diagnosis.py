@@ -138,8 +138,8 @@ def warn_of_lost_columns(lost: Any, params: Params) -> None:
     if faint := _named(lost & kept, names):
         warn(
             f"The columns {_listed(faint, 10)} tell the classes apart by a part of their variance "
-            "that is lost in rounding, so they get too little weight. Use fit on the rows, which "
-            "resolves more than Stats do, or work in float64.",
+            "that is lost in rounding, so they get too little weight. Work in float64; or, in "
+            "place of Stats, use fit on the rows.",
             PrecisionWarning,
         )
 

@@ -16,6 +16,7 @@ from gdajax._kernels.cholesky import is_ill_conditioned
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import gathered
 from gdajax._kernels.loops import batched_in_cache
+from gdajax._limits import fits_in_memory
 from gdajax._pytree import is_traced
 from gdajax._ranges import out_of_range, small_columns
 from gdajax._repair import Repair, evidently_singular, only_shrunk, repair, without_constants
@@ -29,7 +30,10 @@ from gdajax.model import check_class_prior, normalise_prior
 from gdajax.moments import Moments
 from gdajax.params import Params
 from gdajax.regularizers import Regularizer, as_pytree
-from gdajax.stats import Stats
+from gdajax.stats import Stats, summarize_rows
+
+# Past this many columns, factorising full matrices would take minutes.
+WIDEST_MATRICES = 4096
 
 
 class Status(enum.IntEnum):
@@ -148,12 +152,24 @@ def estimate_checked(
             outcome = Status.OUT_OF_RANGE if outcome == Status.BAD_STATS else outcome
         raise ValueError(_failure(outcome, stats, regularizer))
     if outcome != Status.OK:
+        wide = kind == "full" and extra.chunk is not None
+        if wide and rows is not None and _gains_from_matrices(params, lost):
+            stats, extra = summarize_rows(rows, kind, stats.shared), extra._replace(chunk=None)
+            return estimate_checked(stats, kind, class_prior, regularizer, unbiased, extra, rows)
         warn_of_lost_columns(np.asarray(lost), params)
     if outcome == Status.SHRUNK:
         warn_of_fallback(params)
     elif outcome == Status.FEW_ROWS:
         warn_of_few_rows(params)
     return params
+
+
+def _gains_from_matrices(params: Params, lost: Array) -> bool:
+    """Whether wide data has tight columns, which only full matrices spare, and room for those."""
+    width, groups = params.num_features, 1 if params.shared else params.num_classes
+    if width > WIDEST_MATRICES or not fits_in_memory(2 * groups * width**2, params.offsets.dtype):
+        return False
+    return bool((np.asarray(lost) & (np.asarray(params.factor.support.mask) > 0.5)).any())
 
 
 def _failure(status: Status, stats: Stats, regularizer: Regularizer | None) -> str:

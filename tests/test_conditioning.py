@@ -116,6 +116,7 @@ def test_statistics_keep_a_remainder_that_they_cannot_resolve():
 
 
 @ignores_shrinkage
+@pytest.mark.filterwarnings("ignore::gdajax.PrecisionWarning")
 def test_shrinkage_for_a_singular_class_spares_the_small_remainder():
     x, y = awkward.prices(0)
     y[0] = 2
@@ -125,6 +126,12 @@ def test_shrinkage_for_a_singular_class_spares_the_small_remainder():
     for shared, rows, least in (False, 70, 0.98), (True, 40, 0.75):
         model = gda.fit(*awkward.spectra(0, n=rows), shared=shared)
         assert model.fallback.all() and accuracy(model, awkward.spectra(1)) > least
+
+
+@ignores_shrinkage
+def test_wide_spectra():
+    model = gda.fit(*awkward.spectra(0, n=100, d=200), shared=True)
+    assert accuracy(model, awkward.spectra(1, d=200)) > 0.95
 
 
 @ignores_shrinkage
@@ -319,6 +326,9 @@ def test_meats_in_both_float_types(dtype):
         train, test = train_test_split(np.arange(len(y)), test_size=1 / 3, random_state=seed)
         with pytest.warns(gda.PrecisionWarning, match="Dropped the columns"):
             model = gda.fit(x[train].astype(dtype), y[train], shared=True)
+        kept = np.asarray(model.kept_features)
+        wanted = qr_posterior(x[train][:, kept], y[train], x[test][:, kept], shared=True)
+        close(gda.predict_proba(model, x[test].astype(dtype)), wanted, 0.05)
         scores.append(accuracy(model, (x[test].astype(dtype), y[test])))
     assert np.mean(scores) >= 0.92
 

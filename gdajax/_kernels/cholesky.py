@@ -64,6 +64,15 @@ def invert_lower(lower: Array) -> Array:
     return jnp.concatenate([upper, jnp.concatenate([corner, bottom], -1)], -2)
 
 
+def _left_inverse(lower: Array) -> Array:
+    """W with W·L = I up to rounding, however ill-conditioned L is.
+
+    `invert_lower` makes L·W as close, and that is no help in whitening.
+    """
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return lax.linalg.triangular_solve(lower, identity, left_side=False, lower=True)
+
+
 def _side_by_side(matrices: Array) -> Array:
     """Gaussian elimination with the batch as the minor axis, where it vectorises."""
     width = matrices.shape[-1]
@@ -119,7 +128,7 @@ def inverse_cholesky(matrices: Array, lower: Array | None = None) -> tuple[Array
     a caller who then discards W still has finite gradients. If the Cholesky factors are given
     as `lower`, the values come from those, and only the derivative from the matrices.
     """
-    whitening = _factorise(matrices) if lower is None else in_small_batches(invert_lower, lower)
+    whitening = _factorise(matrices) if lower is None else in_small_batches(_left_inverse, lower)
     precisions = short_sum(whitening**2, whitening.ndim - 2)
     # The bound keeps the derivative's products of three such factors in range.
     worked = (precisions < jnp.finfo(matrices.dtype).eps ** -2).all(-1)

@@ -93,13 +93,13 @@ class Covariance(ABC):
         """The least share of a column's variance that can be told from rounding."""
         return singular_below(self.variances().dtype)
 
+    def root_resolution(self) -> Array | float:
+        """The same for `root`."""
+        return self.resolution()
+
     def least_ridge(self) -> float:
         """The share of its variances that must be added before a singular matrix factorises."""
         return 30 * singular_below(self.variances().dtype)
-
-    def lift(self) -> Array | float:
-        """The share to add to a variance, so that a remainder which is lost in rounding has one."""
-        return self.resolution()
 
     def is_singular(self, inflation: Array) -> Array:
         """Whether these matrices, with this variance inflation, are singular up to rounding."""

@@ -92,7 +92,7 @@ def _search(
 ) -> _Search:
     assert support.combinations is not None
     scales, most = inverse_sqrt(jnp.where(support.kept, scale, 0)), len(support.combinations)
-    resolution = pooled.resolution()
+    resolution = pooled.root_resolution()
 
     def wanted(state: Sweep) -> Array:
         resolved = state.remainders > resolution * _noise_gain(state.coefficients)
@@ -248,7 +248,7 @@ def judge_columns(
 
     kept = support.kept & ~dropped
     # Means that lie further apart still make a matrix singular, as a copy of the label does.
-    faint = beyond & (SEPARATING_SCALE * search.between <= pooled.resolution())
+    faint = beyond & (SEPARATING_SCALE * search.between <= pooled.root_resolution())
     return Columns(
         support=_without(search, dropped, count, support, rounding),
         lost=faint | (dropped & (done.stopped_at(count)[1] > search.rounding)),

@@ -196,9 +196,6 @@ class RootCovariance(FullCovariance):
     def least_ridge(self) -> float:
         return 0.0
 
-    def lift(self) -> float:
-        return least_share(self.rows.dtype)  # A root of mere products is shifted already.
-
     def with_root(self) -> Self:
         return self
 

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
-from gdajax._kernels.cholesky import inverse_cholesky, least_variance
+from gdajax._kernels.cholesky import inverse_cholesky, least_share, least_variance
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import typed_alike
 from gdajax._kernels.distances import Scorer, diagonal_distances
@@ -159,6 +159,9 @@ class LowRankCovariance(Covariance):
     def root(self) -> Array:
         # Any diagonal was added to the residuals, and hides none of their dependences.
         return sqrt(self.loadings)[..., None] * self.basis
+
+    def root_resolution(self) -> float:
+        return least_share(self.basis.dtype)
 
     def may_have_dependence(self, support: Support, deviations: Array) -> Array:
         # Columns can only be combinations of a few others if the class means differ within the

@@ -130,8 +130,11 @@ def test_shrinkage_for_a_singular_class_spares_the_small_remainder():
 
 @ignores_shrinkage
 def test_wide_spectra():
-    model = gda.fit(*awkward.spectra(0, n=100, d=200), shared=True)
-    assert accuracy(model, awkward.spectra(1, d=200)) > 0.95
+    (x, y), fresh = awkward.spectra(0, n=100, d=200), awkward.spectra(1, d=200)
+    model = gda.fit(x, y, shared=True)
+    assert accuracy(model, fresh) > 0.95
+    narrow = gda.predict_proba(model, fresh[0].astype(np.float32))
+    close(narrow, gda.predict_proba(model, fresh[0]), 0.01)
 
 
 @ignores_shrinkage

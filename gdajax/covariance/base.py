@@ -98,8 +98,11 @@ class Covariance(ABC):
         return self.resolution()
 
     def least_ridge(self) -> float:
-        """The share of its variances that must be added before a singular matrix factorises."""
-        return 30 * singular_below(self.variances().dtype)
+        """The share of its variances that must be added before a singular matrix factorises.
+
+        It is that of float32 in any type, since a model may be rounded to float32 later.
+        """
+        return 30 * singular_below(jnp.float32)
 
     def is_singular(self, inflation: Array) -> Array:
         """Whether these matrices, with this variance inflation, are singular up to rounding."""

@@ -1,7 +1,7 @@
 """Frozen dataclasses that JAX treats as pytrees."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, dataclass_transform
 
 import jax
@@ -23,7 +23,25 @@ def pytree(cls: type[T]) -> type[T]:
     """
     plain = cls.__repr__ is object.__repr__
     cls = dataclasses.dataclass(frozen=True, eq=False, repr=plain)(cls)
-    return jax.tree_util.register_dataclass(cls)
+    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+    parts = [field.name for field in fields if not field.metadata.get("static")]
+    settings = [field.name for field in fields if field.name not in parts]
+    keys = [jax.tree_util.GetAttrKey(name) for name in parts]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, name) for name in parts], tuple(getattr(node, n) for n in settings)
+
+    def flatten_with_keys(node: T) -> tuple[list[Any], tuple[Any, ...]]:
+        children, values = flatten(node)
+        return list(zip(keys, children, strict=True)), values
+
+    def unflatten(values: tuple[Any, ...], children: Iterable[Any]) -> T:
+        return cls(**dict(zip(parts + settings, (*children, *values), strict=True)))
+
+    # With `register_dataclass`, jax 0.10 finds the structures of two classes equal if their fields
+    # match in number. Now and then, `jit` then runs the program of the wrong class.
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
 
 
 def jit(function: Callable[P, T]) -> Callable[P, T]:

@@ -102,6 +102,12 @@ def test_units_and_constant_columns_do_not_matter(kind, regularizer, x64):
     close(after, before, 1e-9)
 
 
+def test_jit_cannot_mistake_one_regularizer_for_another():
+    rules = gda.Ridge(0.5), gda.ShrunkenCentroids(0.5), gda.OAS(), gda.LedoitWolf()
+    structures = [jax.tree.structure(rule) for rule in rules]
+    assert [structures.count(structure) for structure in structures] == [1] * 4
+
+
 def test_settings_can_be_mapped_over():
     def fit(pooling, shrinkage):
         return gda.fit(X, Y, regularizer=gda.Friedman(pooling, shrinkage)).covariances

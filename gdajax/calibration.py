@@ -3,7 +3,6 @@
 All work on log-posteriors, so they serve every model, and one's output is another's input.
 """
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +23,7 @@ from gdajax._arrays import (
 )
 from gdajax._kernels.arithmetic import divide, log, matmul, poison
 from gdajax._pytree import is_traced
+from gdajax.diagnosis import warn
 from gdajax.metrics import Scored, borrow_scores, check_scores, measure
 from gdajax.model import check_class_prior, normalise_prior
 
@@ -55,7 +55,7 @@ class CalibrationInfo(NamedTuple):
 
 def _warn_unless_converged(info: CalibrationInfo, value: Array, message: str) -> None:
     if not is_traced(info, value) and not info.converged and not jnp.isnan(value).any():
-        warnings.warn(message, CalibrationWarning, stacklevel=3)
+        warn(message, CalibrationWarning)
 
 
 def _check_rank(log_p: Data) -> AnyArray:

@@ -286,7 +286,7 @@ def report(info: Info, problem: Problem) -> Info:
     if not is_traced(info):
         if np.isnan(info.log_likelihood):
             raise ValueError(out_of_range(problem.stats))
-        warn_of_trouble(info, float(np.asarray(problem.tolerance)), stacklevel=3)
+        warn_of_trouble(info, float(np.asarray(problem.tolerance)))
     return info
 
 

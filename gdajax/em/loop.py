@@ -1,7 +1,6 @@
 """The fixed-point loop of every EM fit, and what it reports."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 from gdajax._kernels.arithmetic import select
 from gdajax._kernels.control import branch, with_derivative
 from gdajax._kernels.devices import varying_like
+from gdajax.diagnosis import warn
 
 S = TypeVar("S")
 
@@ -129,22 +129,20 @@ def iterate(
     return run._replace(history=jnp.where(taken, run.history, latest(run)[None]))
 
 
-def warn_of_trouble(info: Info, tolerance: float, stacklevel: int) -> None:
+def warn_of_trouble(info: Info, tolerance: float) -> None:
     """Say if a concrete fit ran out of steps, or if a covariance is held at the floor."""
     if tolerance > 0 and not info.converged:
-        warnings.warn(
+        warn(
             f"EM did not converge in {int(info.num_steps)} steps. Raise max_steps or tolerance; "
             "info.history shows the progress, and tolerance=0 asks for a fixed number of steps.",
             ConvergenceWarning,
-            stacklevel=stacklevel + 1,
         )
     if len(places := np.argwhere(np.asarray(info.collapsed))):
         k, *m = places[0].tolist()
         which = f"component {m[0]} of class {k}" if m else f"class {k}"
-        warnings.warn(
+        warn(
             f"The covariance of {which} collapsed and is held at the floor (info.collapsed): the "
             "rows that it fits lie in a subspace, as too few rows or a discrete column do. Use a "
             "regularizer such as Ridge(0.01), a shared covariance, or a simpler model.",
             CollapseWarning,
-            stacklevel=stacklevel + 1,
         )

@@ -263,5 +263,5 @@ def run(
                 bar.update(stop - start)
     draws, info = _finish(chains, problem, settings, np.dtype(dtype))
     if not is_traced(info):
-        warn_if_poor(info, stacklevel=4)
+        warn_if_poor(info)
     return draws, info

@@ -3,8 +3,6 @@
 They follow Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021): split chains, normalised ranks.
 """
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +11,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float, Int
 
 from gdajax._pytree import is_traced, pytree
+from gdajax.diagnosis import warn
 from gdajax.em import ConvergenceWarning
 
 MOST_R_HAT = 1.01
@@ -73,7 +72,7 @@ class Info:
         )
 
 
-def warn_if_poor(info: Info, stacklevel: int) -> None:
+def warn_if_poor(info: Info) -> None:
     """Say which checks failed, and what to try."""
     info = jax.device_get(info)
 
@@ -89,7 +88,7 @@ def warn_if_poor(info: Info, stacklevel: int) -> None:
     failed = [text for text, passed in zip(complaints, info._passes(), strict=True) if not passed]
     if failed:
         message = f"The chains may not have converged. {'; '.join(failed)}."
-        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+        warn(message, ConvergenceWarning)
 
 
 def _normal_scores(values: Float[Array, "q s"]) -> tuple[Array, Array]:

@@ -1,7 +1,6 @@
 """Replicated experiments: every method on the same simulated data sets."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from gdajax._kernels.arithmetic import poison
 from gdajax._kernels.batches import batch_size_for, largest_array, numbered_batches
 from gdajax._limits import check_memory
 from gdajax._pytree import is_traced
+from gdajax.diagnosis import warn
 from gdajax.metrics import brier_score, error_rate, log_loss
 from gdajax.model import Model
 from gdajax.params import Params
@@ -235,9 +235,8 @@ def _progress_bar(total: int, wanted: bool) -> Any:
 def _warn_of_failures(result: Study) -> None:
     counts = dict(zip(result.methods, result.failed.sum((1, 2)).tolist(), strict=True))
     if listed := ", ".join(f"{n:,} for {name!r}" for name, n in counts.items() if n):
-        warnings.warn(
+        warn(
             f"Of {result.failed[0].size:,} fits a method, some gave NaN: {listed}. The means leave "
             "them out. Call the method on one data set, outside jit, to see the cause.",
             FailedFitWarning,
-            stacklevel=3,
         )

@@ -3,26 +3,34 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from gdajax.construction import from_moments
 from gdajax.covariance import LowRank
-from gdajax.decisions import conditional_risk, decide
-from gdajax.diagnosis import (
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.diagnosis import (
     Diagnosis,
     FallbackWarning,
     FewRowsWarning,
     PrecisionWarning,
     diagnose,
 )
-from gdajax.estimation import estimate
-from gdajax.fisher import FisherBasis, fisher_basis, project, reduce_rank
-from gdajax.fitting import fit
-from gdajax.geometry import Boundary, Ellipsoids, boundary, ellipsoids, transform, whiten
-from gdajax.model import Model
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.regularizers import OAS, Friedman, LedoitWolf, Regularizer, Ridge, ShrunkenCentroids
-from gdajax.sampling import sample, sample_features
-from gdajax.scoring import (
+from gdajax.fitting.estimation import estimate
+from gdajax.fitting.fit import fit
+from gdajax.fitting.regularizers import (
+    OAS,
+    Friedman,
+    LedoitWolf,
+    Regularizer,
+    Ridge,
+    ShrunkenCentroids,
+)
+from gdajax.fitting.stats import Stats, merge, merge_all, summarize
+from gdajax.models.base import Model
+from gdajax.models.construction import from_moments
+from gdajax.models.gaussian import Params
+from gdajax.scoring.decisions import conditional_risk, decide
+from gdajax.scoring.fisher import FisherBasis, fisher_basis, project, reduce_rank
+from gdajax.scoring.geometry import Boundary, Ellipsoids, boundary, ellipsoids, transform, whiten
+from gdajax.scoring.sampling import sample, sample_features
+from gdajax.scoring.scores import (
     log_density,
     log_joint,
     log_likelihood,
@@ -31,7 +39,6 @@ from gdajax.scoring import (
     predict,
     predict_proba,
 )
-from gdajax.stats import Stats, merge, merge_all, summarize
 
 __all__ = [
     "OAS",
@@ -116,14 +123,19 @@ if TYPE_CHECKING:
         responsibilities,
         select_mixture,
     )
+    from gdajax.models.student import Student
     from gdajax.storage import FormatError, load, save
-    from gdajax.student import Student
 else:
     # What is built on the core loads on first use. That keeps the import quick, and free of
     # optional packages.
     _MODULES = {"bayes", "calibration", "metrics", "outliers", "select", "simulate", "streaming"}
     _MODULES |= {"em", "train", "mcmc", "plot", "sklearn"}
-    _HOMES = {"FormatError": "storage", "load": "storage", "save": "storage", "Student": "student"}
+    _HOMES = {
+        "FormatError": "storage",
+        "load": "storage",
+        "save": "storage",
+        "Student": "models.student",
+    }
 
     def __getattr__(name):
         if name in _MODULES:

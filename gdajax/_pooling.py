@@ -7,8 +7,8 @@ from jaxtyping import Float
 
 from gdajax.covariance import Covariance
 from gdajax.covariance.full import FullCovariance
-from gdajax.covariance.low_rank import LowRankCovariance
-from gdajax.params import Params
+from gdajax.covariance.woodbury import LowRankCovariance
+from gdajax.models.gaussian import Params
 
 
 def with_pooled_covariance(params: Params, shares: Float[Array, " k"]) -> Params:

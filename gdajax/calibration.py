@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._arrays import (
+from gdajax._base.arrays import (
     AnyArray,
     Data,
     as_array,
@@ -21,11 +21,11 @@ from gdajax._arrays import (
     hand_over,
     on_host,
 )
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import divide, log, matmul, poison
-from gdajax._pytree import is_traced
-from gdajax.diagnosis import warn
+from gdajax.fitting.diagnosis import warn
 from gdajax.metrics import Scored, borrow_scores, check_scores, measure
-from gdajax.model import check_class_prior, normalise_prior
+from gdajax.models.base import check_class_prior, normalise_prior
 
 __all__ = [
     "CalibrationInfo",

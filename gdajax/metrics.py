@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._arrays import (
+from gdajax._base.arrays import (
     AnyArray,
     Data,
     aligned,
@@ -30,9 +30,9 @@ from gdajax._arrays import (
     on_host,
     rescaled,
 )
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.arithmetic import divide, poison
-from gdajax._pytree import is_traced
-from gdajax._rows import Rows, class_numbers
 
 __all__ = [
     "Reliability",

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gdajax._arrays import (
+from gdajax._base.arrays import (
     AnyArray,
     Data,
     as_array,
@@ -25,10 +25,10 @@ from gdajax._arrays import (
     float_type,
     on_host,
 )
+from gdajax._base.origin import Origin
 from gdajax._kernels.arithmetic import divide, poison
-from gdajax._origin import Origin
 from gdajax.covariance import Kind, structure_of
-from gdajax.stats import Stats, merge, summarize
+from gdajax.fitting.stats import Stats, merge, summarize
 
 __all__ = ["empty", "forget", "grow", "update"]
 

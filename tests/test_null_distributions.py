@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 import gdajax as gda
-from gdajax._tails import ENDLESS, ScaledF
-from gdajax.outliers import p_values
+from gdajax._kernels.tails import ENDLESS, ScaledF
+from gdajax.outliers.scores import p_values
 from gdajax.select import box_m, wilks_lambda
 from gdajax.simulate import permutation_test
 from tests.support import KINDS, LDA, NAIVE_BAYES, QDA, close, kind_id

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import gdajax as gda
-from gdajax._rows import Rows
-from gdajax._sharpening import Source
-from gdajax._subspaces import subspaces_from_matrices, wide_covariance
-from gdajax.moments import Moments
+from gdajax._base.rows import Rows
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.sharpening import Source
+from gdajax.kinds.low_rank import subspaces_from_matrices, wide_covariance
 from tests.support import central_difference, close, fit_quietly, random_data
 
 RNG, WIDTH = np.random.default_rng(0), 16

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.loops import count_rows, even_chunks, map_each_row, map_rows
 from gdajax._kernels.platforms import ACCELERATOR, CPU
-from gdajax._pytree import is_traced
 
 T = TypeVar("T")
 

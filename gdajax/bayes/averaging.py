@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._arrays import Data
-from gdajax._evaluation import Prepare, evaluate
+from gdajax._base.arrays import Data
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import is_traced, pytree
 from gdajax._kernels.distances import Scorer
-from gdajax._origin import Origin
-from gdajax._pytree import is_traced, pytree
-from gdajax.model import Model, check_class_prior
-from gdajax.scoring import joint_scorer
+from gdajax.models.base import Model, check_class_prior
+from gdajax.scoring.evaluation import Prepare, evaluate
+from gdajax.scoring.scores import joint_scorer
 
 
 class Predictive(NamedTuple):

@@ -10,16 +10,16 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from gdajax import sampling
-from gdajax._arrays import check_count
+from gdajax._base.arrays import check_count
+from gdajax._base.checks import check_memory
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import poison
-from gdajax._limits import check_memory
-from gdajax._pytree import is_traced
-from gdajax.bayes._families import family_of
+from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
-from gdajax.model import check_model
-from gdajax.params import Params
-from gdajax.stats import by_group
-from gdajax.student import log_mean_square
+from gdajax.fitting.stats import by_group
+from gdajax.models.base import check_model
+from gdajax.models.gaussian import Params
+from gdajax.models.student import log_mean_square
 
 
 def group_df(posterior: Posterior) -> Float[Array, " g"]:

@@ -7,15 +7,15 @@ from jax import Array
 from jax.scipy.special import xlogy
 from jaxtyping import Float
 
-from gdajax._arrays import Data, as_array
-from gdajax.bayes._families import family_of
+from gdajax._base.arrays import Data, as_array
 from gdajax.bayes.draws import group_df
+from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Jeffreys, Prior
 from gdajax.bayes.updating import fit
-from gdajax.model import check_model
-from gdajax.stats import by_group
-from gdajax.student import log_gamma_ratio
+from gdajax.fitting.stats import by_group
+from gdajax.models.base import check_model
+from gdajax.models.student import log_gamma_ratio
 
 
 def log_evidence(posterior: Posterior) -> Float[Array, ""]:

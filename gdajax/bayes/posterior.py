@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from gdajax._base.pytree import pytree
 from gdajax._kernels.distances import Scorer
-from gdajax._pytree import pytree
-from gdajax.bayes._families import family_of
+from gdajax.bayes.families import family_of
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
-from gdajax.stats import Stats
-from gdajax.student import LocationScale, student_noise
+from gdajax.fitting.stats import Stats
+from gdajax.models.student import LocationScale, student_noise
 
 
 @pytree

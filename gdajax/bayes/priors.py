@@ -8,16 +8,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._arrays import Data, aligned, check_range, column_names, on_host
+from gdajax._base.arrays import Data, aligned, check_range, column_names, on_host
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import all_finite, divide
-from gdajax._pytree import pytree
-from gdajax._repair import judged_columns
-from gdajax.bayes._families import family_of
+from gdajax.bayes.families import family_of
 from gdajax.covariance import StoredCovariance, Support
 from gdajax.covariance.base import TIGHT
 from gdajax.covariance.dependence import SEPARATING_SCALE, Columns
-from gdajax.moments import Moments
-from gdajax.stats import Stats, by_group
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.repair import judged_columns
+from gdajax.fitting.stats import Stats, by_group
 
 
 @pytree

@@ -10,17 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._arrays import Data, as_array, check_count, check_flag
-from gdajax._digits import with_enough_digits
-from gdajax._evaluation import borrowed_rows
+from gdajax._base.arrays import Data, as_array, check_count, check_flag
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import all_finite, divide, poison, select
 from gdajax._kernels.cholesky import is_ill_conditioned
 from gdajax._kernels.control import branch
-from gdajax._pytree import is_traced
-from gdajax._ranges import out_of_range, small_columns
-from gdajax._rows import Rows
-from gdajax._sharpening import Source, on_need
-from gdajax.bayes._families import family_of
+from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import (
     Conjugate,
@@ -33,11 +29,15 @@ from gdajax.bayes.priors import (
     resolve,
 )
 from gdajax.covariance import Kind
-from gdajax.diagnosis import warn_of_lost_columns
-from gdajax.model import check_class_prior, check_model, normalise_prior
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.stats import Stats, by_group, merge, summarize_rows
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.diagnosis import warn_of_lost_columns
+from gdajax.fitting.precision import with_enough_digits
+from gdajax.fitting.ranges import out_of_range, small_columns
+from gdajax.fitting.sharpening import Source, on_need
+from gdajax.fitting.stats import Stats, by_group, merge, summarize_rows
+from gdajax.models.base import check_class_prior, check_model, normalise_prior
+from gdajax.models.gaussian import Params
+from gdajax.scoring.evaluation import borrowed_rows
 
 
 class Faults(NamedTuple):

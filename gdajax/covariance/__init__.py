@@ -5,9 +5,9 @@ from typing import Literal
 from gdajax.covariance.base import Covariance, Factor, StoredCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
 from gdajax.covariance.full import FullCovariance
-from gdajax.covariance.low_rank import LowRank
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.covariance.support import Support
+from gdajax.covariance.woodbury import LowRank
 
 __all__ = ["Covariance", "Factor", "Kind", "LowRank", "StoredCovariance", "Support", "structure_of"]
 

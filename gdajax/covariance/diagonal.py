@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide, inverse_sqrt
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.distances import Polynomial, Scorer, diagonal_distances, diagonal_polynomial
-from gdajax._pytree import pytree
 from gdajax.covariance.base import Factor, StoredCovariance, worst_inflation
 from gdajax.covariance.support import Support
 

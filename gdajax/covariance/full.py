@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import (
     divide,
     einsum,
@@ -30,7 +31,6 @@ from gdajax._kernels.distances import Scorer
 from gdajax._kernels.products import multiply_by_group
 from gdajax._kernels.roots import Guide, cholesky_from_root, triangular_root
 from gdajax._kernels.triangular import triangular_cost, triangular_distances
-from gdajax._pytree import pytree
 from gdajax.covariance.base import TIGHT, Factor, StoredCovariance, worst_inflation
 from gdajax.covariance.support import Support
 

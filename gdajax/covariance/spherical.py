@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._pytree import pytree, static
+from gdajax._base.pytree import pytree, static
 from gdajax.covariance.diagonal import IndependentCovariance
 
 

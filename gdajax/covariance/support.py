@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import matmul
 from gdajax._kernels.cholesky import singular_below
 from gdajax._kernels.control import branch
-from gdajax._pytree import pytree
 
 UNCHECKED = -1.0
 

@@ -12,14 +12,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from gdajax._base.pytree import is_traced, pytree
+from gdajax._base.rows import Chunk
 from gdajax._kernels.arithmetic import matmul, select
 from gdajax._kernels.control import branch
-from gdajax._pytree import is_traced, pytree
-from gdajax._rows import Chunk
 from gdajax.covariance import Support
 from gdajax.covariance.full import FullFactor
-from gdajax.params import Params
-from gdajax.stats import Stats, by_group
+from gdajax.fitting.stats import Stats, by_group
+from gdajax.models.gaussian import Params
 
 # The variance inflation from which products in float32 lose too much. It is the same in float64,
 # so that both types start EM alike.

@@ -16,11 +16,11 @@ from gdajax._kernels.arithmetic import divide, einsum, matmul, select
 from gdajax._kernels.control import branch
 from gdajax.covariance import Factor, Support
 from gdajax.covariance.full import FullCovariance
+from gdajax.covariance.moments import Moments
 from gdajax.em.expectation import Design
 from gdajax.em.maximization import repeated
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.stats import Stats
+from gdajax.fitting.stats import Stats
+from gdajax.models.gaussian import Params
 
 # A mean and a variance from fewer cells than this mislead more than they tell.
 FEW_CELLS = 5

@@ -10,13 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, poison, take
 from gdajax._kernels.blocks import Axes, Blocks, block_rows, in_blocks
 from gdajax._kernels.devices import row_layout
-from gdajax._pytree import is_traced
-from gdajax._ranges import out_of_range
 from gdajax.covariance import structure_of
-from gdajax.criteria import num_parameters
 from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.loop import Info, Run, iterate, warn_of_trouble
@@ -29,10 +27,12 @@ from gdajax.em.maximization import (
     repeated,
     rows_needed,
 )
-from gdajax.em.mixture import Mixture
 from gdajax.em.problem import Problem
-from gdajax.model import normalise_prior
-from gdajax.params import Params
+from gdajax.fitting.ranges import out_of_range
+from gdajax.models.base import normalise_prior
+from gdajax.models.counts import num_parameters
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 
 T = TypeVar("T")
 

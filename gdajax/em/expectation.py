@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, log, take
 from gdajax._kernels.blocks import Axes, Blocks, Tier, class_totals, sum_blocks, total
 from gdajax._kernels.components import (
@@ -17,15 +19,13 @@ from gdajax._kernels.components import (
     component_products,
     component_sums,
 )
-from gdajax._origin import Origin
-from gdajax._pytree import pytree, static
 from gdajax.covariance import Kind, structure_of
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
 from gdajax.em.maximization import Expected, repeated
-from gdajax.em.mixture import Sharing
-from gdajax.params import Params
-from gdajax.stats import Stats
+from gdajax.fitting.stats import Stats
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Sharing
 
 # The log-weight of an unused component. It is finite so that padding never meets 0·∞.
 NEVER = -1e30

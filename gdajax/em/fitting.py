@@ -9,20 +9,28 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._arrays import AnyArray, Data, as_array, by_class, check_count, first_index, on_host
-from gdajax._rows import Rows, class_numbers
+from gdajax._base.arrays import (
+    AnyArray,
+    Data,
+    as_array,
+    by_class,
+    check_count,
+    first_index,
+    on_host,
+)
+from gdajax._base.rows import Rows, class_numbers
 from gdajax.covariance import Kind
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
 from gdajax.em.engine import Start, report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.loop import Info
-from gdajax.em.mixture import Mixture, Sharing
 from gdajax.em.problem import Problem, for_each_class, training_rows
 from gdajax.em.starts import FromClusters, FromModel, FromPlainFit, FromResponsibilities
-from gdajax.model import Model, check_model
-from gdajax.params import Params
-from gdajax.regularizers import Regularizer
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.models.base import Model, check_model
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture, Sharing
 
 MAX_STEPS, TOLERANCE, RESTARTS = 500, 1e-5, 3
 

@@ -13,16 +13,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Int
 
-from gdajax._arrays import Data, check_flag, float_type, on_host
-from gdajax._digits import in_float32
+from gdajax._base.arrays import Data, check_flag, float_type, on_host
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, einsum, matmul, select, take
 from gdajax._kernels.blocks import Axes, Blocks, Tier, in_tiers, total
 from gdajax._kernels.components import component_distances
 from gdajax._kernels.control import branch
 from gdajax._kernels.missing import condition, tier_bounds
 from gdajax._kernels.platforms import has_float64
-from gdajax._pytree import is_traced, pytree, static
-from gdajax._rows import Chunk, Rows
 from gdajax.covariance import Kind, structure_of
 from gdajax.em.borrowing import (
     borrowed,
@@ -37,9 +36,10 @@ from gdajax.em.loop import Info
 from gdajax.em.maximization import FLOOR
 from gdajax.em.problem import Problem, centred_chunk, training_rows
 from gdajax.em.starts import FromPlainFit
-from gdajax.params import Params
-from gdajax.regularizers import Regularizer
-from gdajax.stats import Stats, summarize_rows
+from gdajax.fitting.precision import in_float32
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.stats import Stats, summarize_rows
+from gdajax.models.gaussian import Params
 
 # The lowest floor whose covariances the sums of products resolve in float64.
 LEAST_FLOOR = 1e-11

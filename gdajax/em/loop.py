@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from gdajax._kernels.arithmetic import select
 from gdajax._kernels.control import branch, with_derivative
 from gdajax._kernels.devices import varying_like
-from gdajax.diagnosis import warn
+from gdajax.fitting.diagnosis import warn
 
 S = TypeVar("S")
 

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
-from gdajax._pytree import pytree
-from gdajax._repair import Shares, shrunk
-from gdajax._sample import sample_behind
 from gdajax.covariance import Covariance, Factor, StoredCovariance, Support
 from gdajax.covariance.full import FullFactor
-from gdajax.em.mixture import Sharing
-from gdajax.moments import Moments, standardised_trace
-from gdajax.params import Params
-from gdajax.regularizers import Regularizer
-from gdajax.stats import Stats
+from gdajax.covariance.moments import Moments, standardised_trace
+from gdajax.fitting.record import sample_behind
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.repair import Shares, shrunk
+from gdajax.fitting.stats import Stats
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Sharing
 
 T = TypeVar("T")
 

@@ -9,23 +9,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._arrays import AnyArray, Data, as_array, check_count, check_flag, on_host
-from gdajax._limits import check_memory
-from gdajax._origin import Origin, loses_digits
-from gdajax._pytree import is_traced, pytree, static
-from gdajax._repair import shrunk
-from gdajax._rows import Chunk, Rows, class_numbers
+from gdajax._base.arrays import AnyArray, Data, as_array, check_count, check_flag, on_host
+from gdajax._base.checks import check_memory
+from gdajax._base.origin import Origin, loses_digits
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax.covariance import Kind, LowRank, structure_of
+from gdajax.covariance.moments import Moments
 from gdajax.em.basis import may_need_basis
 from gdajax.em.maximization import FLOOR, Regularized
-from gdajax.em.mixture import Sharing
-from gdajax.estimation import FromRows, estimate_checked
-from gdajax.model import check_class_prior
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.regularizers import Regularizer, as_pytree
-from gdajax.scoring import predict
-from gdajax.stats import Stats, summarize_rows
+from gdajax.fitting.estimation import FromRows, estimate_checked
+from gdajax.fitting.regularizers import Regularizer, as_pytree
+from gdajax.fitting.repair import shrunk
+from gdajax.fitting.stats import Stats, summarize_rows
+from gdajax.models.base import check_class_prior
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Sharing
+from gdajax.scoring.scores import predict
 
 Summarize = Callable[[Rows, Kind, bool, Hashable | None], tuple[Stats, Rows | None]]
 """From rows to the statistics of one Gaussian for each class, and any rows that have just those."""

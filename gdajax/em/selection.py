@@ -7,14 +7,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gdajax._arrays import Data, check_count
-from gdajax._pytree import is_traced
+from gdajax._base.arrays import Data, check_count
+from gdajax._base.pytree import is_traced
 from gdajax.em.engine import report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.fitting import MAX_STEPS, RESTARTS, TOLERANCE, choose_start
 from gdajax.em.loop import Info
-from gdajax.em.mixture import Mixture, class_parameters
 from gdajax.em.problem import Problem, training_rows
+from gdajax.models.mixture import Mixture, class_parameters
 
 
 class Selection(NamedTuple):

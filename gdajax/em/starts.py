@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from gdajax._arrays import AnyArray
+from gdajax._base.arrays import AnyArray
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.kmeans import kmeans, weighted_means
-from gdajax._origin import Origin
-from gdajax._pytree import pytree
 from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.maximization import Expected, repeated
-from gdajax.em.mixture import Mixture
 from gdajax.em.problem import Problem
-from gdajax.params import Params
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 
 # Under this value of the measure in `_has_modes`, a column is less even than a uniform one.
 MODES_UNDER = 0.7

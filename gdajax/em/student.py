@@ -12,31 +12,24 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from gdajax._arrays import AnyArray, Data, aligned, check_flag, float_type, on_host
+from gdajax._base.arrays import AnyArray, Data, aligned, check_flag, float_type, on_host
+from gdajax._base.pytree import pytree, static
+from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.blocks import Axes, Blocks, sum_blocks, total
 from gdajax._kernels.components import component_distances
 from gdajax._kernels.medians import column_medians
-from gdajax._pytree import pytree, static
-from gdajax._rows import Chunk, Rows
 from gdajax.covariance import Kind
 from gdajax.em.engine import on_devices, report, single_component, solve
-from gdajax.em.expectation import (
-    Components,
-    Design,
-    Gaussian,
-    Terms,
-    by_covariance,
-    divide_rows,
-)
+from gdajax.em.expectation import Components, Design, Gaussian, Terms, by_covariance, divide_rows
 from gdajax.em.loop import Info
 from gdajax.em.maximization import FLOOR
-from gdajax.em.mixture import Sharing
 from gdajax.em.problem import Problem, summarize_plainly, training_rows
 from gdajax.em.starts import FromPlainFit
-from gdajax.regularizers import Regularizer
-from gdajax.stats import Stats
-from gdajax.student import Student, log_constant, log_kernel
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.stats import Stats
+from gdajax.models.mixture import Sharing
+from gdajax.models.student import Student, log_constant, log_kernel
 
 FIRST_DF, LEAST_DF, MOST_DF = 8.0, 1.0, 1000.0
 # In the start, a cell this many typical deviations from its column's median loses influence.

@@ -17,10 +17,10 @@ from numpyro.infer import NUTS
 from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
-from gdajax._arrays import check_count, check_flag
+from gdajax._base.arrays import check_count, check_flag
+from gdajax._base.checks import check_memory
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import poison
-from gdajax._limits import check_memory
-from gdajax._pytree import is_traced
 from gdajax.mcmc.diagnostics import Info, convergence, warn_if_poor
 
 # An eager run returns to Python this often, for the progress bar and for Ctrl-C.

@@ -13,17 +13,19 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax import bayes
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, matmul, poison, with_gradient_of
 from gdajax._kernels.cholesky import least_share
-from gdajax._origin import Origin
-from gdajax._pytree import is_traced, pytree, static
-from gdajax._rows import Rows
-from gdajax._sharpening import Source, source_of
 from gdajax.bayes.priors import pooled_variances
 from gdajax.bayes.updating import posterior_of
 from gdajax.covariance import Factor, Kind, StoredCovariance, Support
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.sharpening import Source, source_of
+from gdajax.fitting.stats import Stats
 from gdajax.mcmc import _blocks as blocks
 from gdajax.mcmc._blocks import Blocks, Live
 from gdajax.mcmc.priors import (
@@ -34,8 +36,6 @@ from gdajax.mcmc.priors import (
     Prior,
     conjugate_part,
 )
-from gdajax.moments import Moments
-from gdajax.stats import Stats
 
 # LKJ(2) has the correlations of an inverse-Wishart whose predictive has this `df`.
 REFERENCE_DF = 2 * LKJ_CONCENTRATION

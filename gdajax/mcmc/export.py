@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._arrays import Data, check_flag
-from gdajax._evaluation import query_rows
-from gdajax._extras import require
-from gdajax._limits import check_memory
-from gdajax._rows import Rows, class_numbers
+from gdajax._base.arrays import Data, check_flag
+from gdajax._base.checks import check_memory
+from gdajax._base.extras import require
+from gdajax._base.rows import Rows, class_numbers
 from gdajax.bayes.averaging import Ensemble, ensemble_of
 from gdajax.em import Mixture
 from gdajax.mcmc.diagnostics import Info
 from gdajax.mcmc.read_outs import read_outs
-from gdajax.model import Model
-from gdajax.params import Params
-from gdajax.scoring import joint_scorer
+from gdajax.models.base import Model
+from gdajax.models.gaussian import Params
+from gdajax.scoring.evaluation import query_rows
+from gdajax.scoring.scores import joint_scorer
 
 
 def pointwise_log_likelihood(

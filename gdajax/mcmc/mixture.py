@@ -13,17 +13,16 @@ import numpyro.distributions as dist
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._arrays import Data, on_host
-from gdajax._evaluation import query_rows
+from gdajax._base.arrays import Data, on_host
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import divide, log, poison
 from gdajax._kernels.blocks import block_rows, class_totals, in_blocks
 from gdajax._kernels.components import Metric, component_distances
-from gdajax._pytree import is_traced, pytree, static
-from gdajax._rows import Chunk, Rows, class_numbers
-from gdajax.bayes._families import family_of
+from gdajax.bayes.families import family_of
 from gdajax.em import Mixture, responsibilities
 from gdajax.em.fitting import component_places
-from gdajax.em.mixture import Sharing
+from gdajax.fitting.stats import summarize_rows
 from gdajax.mcmc import _blocks as blocks
 from gdajax.mcmc import _sites as sites
 from gdajax.mcmc._blocks import Blocks
@@ -47,8 +46,9 @@ from gdajax.mcmc.priors import (
     sampled_part,
 )
 from gdajax.mcmc.read_outs import invariants
-from gdajax.model import check_model
-from gdajax.stats import summarize_rows
+from gdajax.models.base import check_model
+from gdajax.models.mixture import Sharing
+from gdajax.scoring.evaluation import query_rows
 
 # A flatter Dirichlet lets components empty, and an empty one is a funnel for the sampler.
 MIXING_CONCENTRATION = 4.0

@@ -13,10 +13,11 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from gdajax._arrays import Data, check_flag, on_host
+from gdajax._base.arrays import Data, check_flag, on_host
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, poison
-from gdajax._pytree import is_traced, pytree, static
-from gdajax._rows import Rows
+from gdajax.fitting.stats import Stats
 from gdajax.mcmc import _sites as sites
 from gdajax.mcmc._frame import Frame, frame_of
 from gdajax.mcmc.priors import (
@@ -29,9 +30,8 @@ from gdajax.mcmc.priors import (
     sampled_part,
 )
 from gdajax.mcmc.read_outs import read_outs
-from gdajax.model import check_class_prior, normalise_prior
-from gdajax.params import Params
-from gdajax.stats import Stats
+from gdajax.models.base import check_class_prior, normalise_prior
+from gdajax.models.gaussian import Params
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from gdajax import bayes
-from gdajax._arrays import Data
-from gdajax._pytree import pytree
+from gdajax._base.arrays import Data
+from gdajax._base.pytree import pytree
 
 Distribution = Any
 """A `numpyro.distributions.Distribution`."""

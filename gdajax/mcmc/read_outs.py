@@ -6,7 +6,7 @@ from jax import Array
 
 from gdajax._kernels.arithmetic import inverse_sqrt
 from gdajax.em import Mixture
-from gdajax.params import Params
+from gdajax.models.gaussian import Params
 
 
 def invariants(model: Mixture, *, centred: bool = False) -> dict[str, Array]:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from gdajax._arrays import Data, check_flag
-from gdajax._rows import Rows
-from gdajax.bayes._families import family_of
+from gdajax._base.arrays import Data, check_flag
+from gdajax._base.rows import Rows
+from gdajax.bayes.families import family_of
 from gdajax.covariance import Kind
-from gdajax.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.em import CollapseWarning, ConvergenceWarning, Mixture, fit_mixture
-from gdajax.em.mixture import Sharing
+from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
+from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.mcmc._chains import Settings, check_options, run
 from gdajax.mcmc.diagnostics import Info
 from gdajax.mcmc.mixture import (
@@ -24,8 +24,8 @@ from gdajax.mcmc.mixture import (
 )
 from gdajax.mcmc.models import Classifier
 from gdajax.mcmc.priors import AnyPrior, Distribution, Prior
-from gdajax.params import Params
-from gdajax.stats import Stats, summarize_rows
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Sharing
 
 
 def sample(

@@ -4,14 +4,14 @@ Every function draws on `ax`, or on a new figure if that is None, and returns th
 methods differ in marker as well as in colour, and the colours suit colour-blind readers.
 """
 
-from gdajax._extras import require
+from gdajax._base.extras import require
 
 require("matplotlib", "plot")
 
-from gdajax.plot._fisher import projection  # noqa: E402
-from gdajax.plot._performance import learning_curves, reliability, tuning  # noqa: E402
-from gdajax.plot._regions import boundaries, decision_regions, ellipses  # noqa: E402
-from gdajax.plot._style import colour, marker  # noqa: E402
+from gdajax.plot._fisher import projection
+from gdajax.plot._performance import learning_curves, reliability, tuning
+from gdajax.plot._regions import boundaries, decision_regions, ellipses
+from gdajax.plot._style import colour, marker
 
 __all__ = [
     "boundaries",

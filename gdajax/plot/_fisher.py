@@ -8,14 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from gdajax._arrays import Data
-from gdajax.construction import from_moments
-from gdajax.fisher import fisher_basis, project
-from gdajax.params import Params
+from gdajax._base.arrays import Data
+from gdajax.models.construction import from_moments
+from gdajax.models.gaussian import Params
 from gdajax.plot._outlines import Floats, exact_means
 from gdajax.plot._plane import check_drawable, check_labels
 from gdajax.plot._regions import MASS, decision_regions
 from gdajax.plot._style import GREY, add_legend, axes_or_new, check_names, colour, marker
+from gdajax.scoring.fisher import fisher_basis, project
 
 # A curve is drawn this many standard deviations to either side of its mean.
 REACH = 4.0

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from gdajax._kernels.arithmetic import matmul
 from gdajax.bayes import Posterior
 from gdajax.em import Mixture
-from gdajax.model import Model
-from gdajax.params import Params
-from gdajax.student import Student
+from gdajax.models.base import Model
+from gdajax.models.gaussian import Params
+from gdajax.models.student import Student
 
 Floats: TypeAlias = NDArray[np.float64]
 

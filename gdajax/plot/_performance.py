@@ -10,7 +10,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import NullLocator
 
 from gdajax import metrics
-from gdajax._arrays import Data
+from gdajax._base.arrays import Data
 from gdajax.plot._style import GREY, INK, add_legend, axes_or_new, colour, marker
 from gdajax.select import CentroidTuning, FriedmanTuning
 from gdajax.simulate import ErrorRate, Study

@@ -9,12 +9,12 @@ from jax import Array
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from gdajax._arrays import Data, as_array, check_count
-from gdajax._evaluation import query_rows
-from gdajax._rows import Rows, class_numbers
-from gdajax.model import Model, check_model
+from gdajax._base.arrays import Data, as_array, check_count
+from gdajax._base.rows import Rows, class_numbers
+from gdajax.models.base import Model, check_model
 from gdajax.plot._outlines import Floats
 from gdajax.plot._style import GREY, check_names, colour, marker
+from gdajax.scoring.evaluation import query_rows
 
 MARGIN = 0.05
 MOST_RESOLUTION = 2000

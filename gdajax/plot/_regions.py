@@ -12,15 +12,15 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.patches import PathPatch, Polygon
 
-from gdajax._arrays import Data, check_count
+from gdajax._base.arrays import Data, check_count
 from gdajax.bayes.averaging import ensemble_of
-from gdajax.decisions import conditional_risk, loss_matrix
-from gdajax.model import Model
+from gdajax.models.base import Model
 from gdajax.plot._contours import borders, regions
 from gdajax.plot._outlines import Floats, Outline, outlines
 from gdajax.plot._plane import Grid, Plane, check_drawable, limits_around
 from gdajax.plot._style import GREY, INK, add_legend, axes_or_new, check_names, colour
-from gdajax.scoring import log_posterior
+from gdajax.scoring.decisions import conditional_risk, loss_matrix
+from gdajax.scoring.scores import log_posterior
 
 MASS, RESOLUTION = 0.95, 200
 TINT = 0.18

@@ -1,6 +1,6 @@
 """Model selection: leave-one-out and k-fold scores, tuning, criteria and classical tests."""
 
-from gdajax.criteria import aic, bic, num_parameters
+from gdajax.models.counts import aic, bic, num_parameters
 from gdajax.select.automatic import Selection, best
 from gdajax.select.folds import kfold_log_posterior, stratified_folds
 from gdajax.select.hypotheses import BoxM, WilksLambda, box_m, wilks_lambda

@@ -15,25 +15,25 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._arrays import float_type, on_host
+from gdajax._base.arrays import float_type, on_host
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import divide, poison
 from gdajax._kernels.control import branch
-from gdajax._origin import Origin
-from gdajax._pytree import is_traced, pytree, static
-from gdajax._repair import judged_columns
-from gdajax._rows import Chunk, Rows, class_numbers
-from gdajax._sharpening import Source
-from gdajax._subspaces import is_wide, wide_covariance
 from gdajax.covariance import Kind, structure_of
 from gdajax.covariance.dependence import Columns
-from gdajax.estimation import estimate_stats
-from gdajax.fitting import fit
-from gdajax.model import normalise_prior
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.regularizers import Regularizer
-from gdajax.scoring import log_posterior
-from gdajax.stats import Stats, by_group, summarize
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.estimation import estimate_stats
+from gdajax.fitting.fit import fit
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.repair import judged_columns
+from gdajax.fitting.sharpening import Source
+from gdajax.fitting.stats import Stats, by_group, summarize
+from gdajax.kinds.low_rank import is_wide, wide_covariance
+from gdajax.models.base import normalise_prior
+from gdajax.models.gaussian import Params
+from gdajax.scoring.scores import log_posterior
 
 # A downdate that leaves less than this share of a variance has lost too many digits.
 LEAST_REMAINDER = 0.02

@@ -8,15 +8,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._arrays import AnyArray
+from gdajax._base.arrays import AnyArray
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import all_finite, divide, log
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.loops import map_each_row
 from gdajax._kernels.softmax import log_softmax
-from gdajax._pytree import is_traced
 from gdajax.covariance import structure_of
-from gdajax.moments import Moments
-from gdajax.regularizers import ShrunkenCentroids, centroid_errors
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.regularizers import ShrunkenCentroids, centroid_errors
+from gdajax.fitting.stats import Stats
 from gdajax.select._downdates import (
     LEAST_REMAINDER,
     Rule,
@@ -25,7 +26,6 @@ from gdajax.select._downdates import (
     held_prior,
     refit_missing,
 )
-from gdajax.stats import Stats
 
 
 @jax.jit

@@ -17,16 +17,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
-from gdajax._arrays import float_type
+from gdajax._base.arrays import float_type
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
 from gdajax._kernels.cholesky import is_ill_conditioned, singular_below
 from gdajax._kernels.control import branch
 from gdajax._kernels.loops import map_each_row, zeros_of
 from gdajax._kernels.spectral import eigenpairs
-from gdajax._pytree import is_traced
-from gdajax.moments import Moments
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.stats import Stats, by_group
 from gdajax.select._downdates import Removal, Sample, held_prior
-from gdajax.stats import Stats, by_group
 
 
 class Blend(NamedTuple):

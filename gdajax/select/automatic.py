@@ -10,17 +10,17 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gdajax._arrays import Data, check_flag
-from gdajax._pytree import is_traced
-from gdajax._rows import Rows
-from gdajax.diagnosis import FallbackWarning, FewRowsWarning
-from gdajax.fitting import fit
-from gdajax.model import check_class_prior
-from gdajax.params import Params
-from gdajax.regularizers import Friedman, ShrunkenCentroids
+from gdajax._base.arrays import Data, check_flag
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Rows
+from gdajax._base.tables import format_table
+from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
+from gdajax.fitting.fit import fit
+from gdajax.fitting.regularizers import Friedman, ShrunkenCentroids
+from gdajax.models.base import check_class_prior
+from gdajax.models.gaussian import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds, loo_independent
-from gdajax.select._tables import format_table
 from gdajax.select.leave_one_out import POOLING, loo_log_posterior
 from gdajax.select.tuning import (
     SCORES,

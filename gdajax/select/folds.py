@@ -6,11 +6,10 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from gdajax._arrays import Data, as_array, check_count, column_names
-from gdajax._pytree import is_traced
-from gdajax._rows import Rows, class_numbers
-from gdajax.scoring import log_posterior
-from gdajax.select._methods import (
+from gdajax._base.arrays import Data, as_array, check_count, column_names
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Rows, class_numbers
+from gdajax.fitting.methods import (
     Method,
     bound_weights,
     call,
@@ -19,6 +18,7 @@ from gdajax.select._methods import (
     parameters_of,
     takes_weights,
 )
+from gdajax.scoring.scores import log_posterior
 
 
 def stratified_folds(

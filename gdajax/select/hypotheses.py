@@ -14,21 +14,21 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._arrays import Data
-from gdajax._digits import with_enough_digits
+from gdajax._base.arrays import Data
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, matmul, poison
-from gdajax._pytree import is_traced
-from gdajax._repair import CAUSES
-from gdajax._rows import Rows
-from gdajax._sample import Sample
-from gdajax._sharpening import Source, on_need
-from gdajax._tails import ScaledF
+from gdajax._kernels.tails import ScaledF
 from gdajax.covariance.full import FullFactor
-from gdajax.estimation import FromRows, estimate_with_status
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.stats import Stats, checked_summary
-from gdajax.student import log_gamma_height
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.estimation import FromRows, estimate_with_status
+from gdajax.fitting.precision import with_enough_digits
+from gdajax.fitting.record import Sample
+from gdajax.fitting.repair import CAUSES
+from gdajax.fitting.sharpening import Source, on_need
+from gdajax.fitting.stats import Stats, checked_summary
+from gdajax.models.gaussian import Params
+from gdajax.models.student import log_gamma_height
 
 T = TypeVar("T")
 

@@ -11,34 +11,28 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._arrays import AnyArray, Data, as_array, check_flag, on_host
-from gdajax._digits import with_enough_digits
-from gdajax._evaluation import evaluate
+from gdajax._base.arrays import AnyArray, Data, as_array, check_flag, on_host
+from gdajax._base.checks import check_memory
+from gdajax._base.pytree import is_traced, jit, pytree
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, log, poison
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import log_softmax
-from gdajax._limits import check_memory
-from gdajax._pytree import is_traced, jit, pytree
-from gdajax._repair import fallback_shares
-from gdajax._rows import Rows
 from gdajax.covariance import Kind, LowRank
-from gdajax.diagnosis import FewRowsWarning
-from gdajax.fitting import fit, fit_rows
-from gdajax.model import check_class_prior
-from gdajax.moments import Moments
-from gdajax.params import Params
-from gdajax.regularizers import OAS, Friedman, LedoitWolf, Regularizer, Ridge, as_pytree
-from gdajax.select._downdates import (
-    LEAST_REMAINDER,
-    Removal,
-    Rule,
-    Sample,
-    refit_missing,
-)
+from gdajax.covariance.moments import Moments
+from gdajax.fitting.diagnosis import FewRowsWarning
+from gdajax.fitting.fit import fit, fit_rows
+from gdajax.fitting.precision import with_enough_digits
+from gdajax.fitting.regularizers import OAS, Friedman, LedoitWolf, Regularizer, Ridge, as_pytree
+from gdajax.fitting.repair import fallback_shares
+from gdajax.fitting.stats import by_group
+from gdajax.models.base import check_class_prior
+from gdajax.models.gaussian import Params
+from gdajax.scoring.evaluation import evaluate
+from gdajax.select._downdates import LEAST_REMAINDER, Removal, Rule, Sample, refit_missing
 from gdajax.select._independent import loo_independent
 from gdajax.select._spectral import Blend, Target, by_spectra, by_whitened_spectra
-from gdajax.stats import by_group
 
 POOLING = (0.0, 0.125, 0.354, 0.65, 1.0)
 SHRINKAGE = (0.0, 0.25, 0.5, 0.75, 1.0)

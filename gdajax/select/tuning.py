@@ -10,16 +10,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
-from gdajax._arrays import AnyArray, Data, check_count, check_flag
+from gdajax._base.arrays import AnyArray, Data, check_count, check_flag
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, log
 from gdajax._kernels.loops import even_chunks, map_each_row
-from gdajax._pytree import is_traced
-from gdajax._rows import Rows
-from gdajax.fitting import fit
+from gdajax.fitting.fit import fit
+from gdajax.fitting.regularizers import Friedman, ShrunkenCentroids
 from gdajax.metrics import brier_score, error_rate, log_loss
-from gdajax.model import check_class_prior
-from gdajax.params import Params
-from gdajax.regularizers import Friedman, ShrunkenCentroids
+from gdajax.models.base import check_class_prior
+from gdajax.models.gaussian import Params
 from gdajax.select._downdates import Rule, Sample, held_prior
 from gdajax.select._independent import centroid_thresholds, loo_centroid_path
 from gdajax.select.leave_one_out import POOLING, SHRINKAGE, check_grid, loo_friedman_grid

@@ -10,8 +10,8 @@ from jaxtyping import Float
 from gdajax.covariance import Covariance, Factor
 from gdajax.covariance.diagonal import DiagonalCovariance
 from gdajax.covariance.full import FullCovariance
-from gdajax.model import check_model
-from gdajax.params import Params
+from gdajax.models.base import check_model
+from gdajax.models.gaussian import Params
 
 Row = Callable[[Params, FullCovariance | DiagonalCovariance, Array], Array]
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._arrays import check_count
+from gdajax._base.arrays import check_count
 from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
 from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import CPU
-from gdajax.model import Model, check_model
-from gdajax.params import Params
-from gdajax.scoring import predict, predict_proba
+from gdajax.models.base import Model, check_model
+from gdajax.models.gaussian import Params
+from gdajax.scoring.scores import predict, predict_proba
 from gdajax.simulate.sources import Sampler, Truth, draw, split_truth
 
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._arrays import Data, as_array, check_count, check_flag, float_type
+from gdajax._base.arrays import Data, as_array, check_count, check_flag, float_type
+from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
-from gdajax._rows import Rows, class_numbers
-from gdajax.model import Model
-from gdajax.select._methods import Method, bound_weights, call, check_weights_count, takes_weights
-from gdajax.stats import Stats
+from gdajax.fitting.methods import Method, bound_weights, call, check_weights_count, takes_weights
+from gdajax.fitting.stats import Stats
+from gdajax.models.base import Model
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax.model import Model, check_model
-from gdajax.sampling import sample
+from gdajax.models.base import Model, check_model
+from gdajax.scoring.sampling import sample
 
 Sampler: TypeAlias = Callable[[Array, int], tuple[Any, Any]]
 Truth: TypeAlias = Model | Sampler

@@ -11,17 +11,17 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._arrays import check_count, check_flag, float_type
+from gdajax._base.arrays import check_count, check_flag, float_type
+from gdajax._base.checks import check_memory
+from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import poison
 from gdajax._kernels.batches import batch_size_for, largest_array, numbered_batches
-from gdajax._limits import check_memory
-from gdajax._pytree import is_traced
-from gdajax.diagnosis import warn
+from gdajax.fitting.diagnosis import warn
+from gdajax.fitting.methods import Method, call, model_and_info, parameters_of
 from gdajax.metrics import brier_score, error_rate, log_loss
-from gdajax.model import Model
-from gdajax.params import Params
-from gdajax.scoring import log_posterior
-from gdajax.select._methods import Method, call, model_and_info, parameters_of
+from gdajax.models.base import Model
+from gdajax.models.gaussian import Params
+from gdajax.scoring.scores import log_posterior
 from gdajax.simulate.errors import has_exact_error, linear_error
 from gdajax.simulate.results import LABEL_COLUMNS, Study
 from gdajax.simulate.sources import Sampler, Truth, draw, split_truth

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._arrays import Data, as_array, check_count, check_flag, on_host
+from gdajax._base.arrays import Data, as_array, check_count, check_flag, on_host
 from gdajax._kernels.arithmetic import matmul
-from gdajax.construction import from_moments
 from gdajax.covariance import Kind, structure_of
-from gdajax.params import Params
+from gdajax.models.construction import from_moments
+from gdajax.models.gaussian import Params
 
 Setting = Literal[
     "equal-spherical",

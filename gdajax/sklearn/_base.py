@@ -14,8 +14,8 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
-from gdajax import scoring, streaming
-from gdajax._arrays import (
+from gdajax import streaming
+from gdajax._base.arrays import (
     Data,
     Names,
     borrow,
@@ -24,11 +24,12 @@ from gdajax._arrays import (
     column_names,
     lists_labelled,
 )
-from gdajax._nodes import to_float32, with_names
-from gdajax._rows import Rows
+from gdajax._base.rows import Rows
+from gdajax.fitting.rounding import to_float32, with_names
+from gdajax.fitting.stats import Stats, checked_summary, merge
+from gdajax.scoring import scores as scoring
 from gdajax.sklearn import _labels
 from gdajax.sklearn._batches import Batch, map_batches
-from gdajax.stats import Stats, checked_summary, merge
 
 # The functions find bad cells in the course of their work, which saves a pass over the rows.
 _ARRAY_CHECKS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}

@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gdajax._arrays import first_index
+from gdajax._base.arrays import first_index
+from gdajax._base.rows import Rows
 from gdajax._kernels.loops import power_of_two
 from gdajax._kernels.platforms import transfer_bytes
-from gdajax._rows import Rows
 from gdajax.covariance import Kind
-from gdajax.stats import least_chunk_bytes
+from gdajax.fitting.stats import least_chunk_bytes
 
 # Up to this many cells, the work costs less than the call, and all inputs share one size.
 FREE_CELLS = 2**12

@@ -6,12 +6,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gdajax import bayes
-from gdajax._arrays import row_labels
-from gdajax._nodes import with_names
-from gdajax._rows import Rows
+from gdajax._base.arrays import row_labels
+from gdajax._base.rows import Rows
 from gdajax.bayes.updating import posterior_of
+from gdajax.fitting.rounding import with_names
+from gdajax.fitting.stats import Stats
 from gdajax.sklearn._base import StreamingClassifier, marginalizes
-from gdajax.stats import Stats
 
 
 def _by_number(prior: Any, classes: NDArray[Any], stats: Stats) -> Any:

@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from gdajax._arrays import Data, check_count
+from gdajax._base.arrays import Data, check_count
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax._pooling import with_pooled_covariance
-from gdajax._rows import Rows
-from gdajax._subspaces import is_wide
 from gdajax.covariance import Kind, LowRank
 from gdajax.em import fit_incomplete, impute
-from gdajax.estimation import estimate_stats
-from gdajax.fisher import fisher_basis, project
-from gdajax.fitting import fit
-from gdajax.params import Params
-from gdajax.regularizers import Regularizer
+from gdajax.fitting.estimation import estimate_stats
+from gdajax.fitting.fit import fit
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.stats import Stats
+from gdajax.kinds.low_rank import is_wide
+from gdajax.models.gaussian import Params
+from gdajax.scoring.fisher import fisher_basis, project
 from gdajax.sklearn._base import RULED_OUT, StreamingClassifier, as_attribute
 from gdajax.sklearn._batches import Batch
-from gdajax.stats import Stats
 
 
 @jax.jit

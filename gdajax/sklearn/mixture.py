@@ -10,8 +10,8 @@ from sklearn.utils import check_random_state
 from gdajax.covariance import Kind
 from gdajax.em import Mixture, fit_mixture
 from gdajax.em.fitting import MAX_STEPS, RESTARTS, TOLERANCE
-from gdajax.em.mixture import Sharing
-from gdajax.regularizers import Regularizer
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.models.mixture import Sharing
 from gdajax.sklearn._base import Classifier, marginalizes
 from gdajax.sklearn._batches import Batch
 from gdajax.sklearn._labels import by_label

@@ -18,10 +18,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
-from gdajax._nodes import to_float32
-from gdajax._pytree import is_traced
-from gdajax.model import Model
-from gdajax.stats import Stats
+from gdajax._base.pytree import is_traced
+from gdajax.fitting.rounding import to_float32
+from gdajax.fitting.stats import Stats
+from gdajax.models.base import Model
 from gdajax.storage.schema import VERSION, WHOLE, FormatError, decode, encode
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]

@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gdajax._origin import Origin
-from gdajax._sample import guessed_sample
+from gdajax._base.origin import Origin
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
 from gdajax.covariance import LowRank, Support
 from gdajax.covariance.diagonal import DiagonalCovariance, DiagonalFactor
 from gdajax.covariance.full import FullCovariance, FullFactor
-from gdajax.covariance.low_rank import LowRankCovariance, LowRankFactor, no_extra
 from gdajax.covariance.spherical import SphericalCovariance
-from gdajax.em.mixture import Mixture
-from gdajax.params import Digits, Params
-from gdajax.stats import Stats
-from gdajax.student import Student
+from gdajax.covariance.woodbury import LowRankCovariance, LowRankFactor, no_extra
+from gdajax.fitting.record import guessed_sample
+from gdajax.fitting.stats import Stats
+from gdajax.models.gaussian import Digits, Params
+from gdajax.models.mixture import Mixture
+from gdajax.models.student import Student
 
 VERSION = 2
 

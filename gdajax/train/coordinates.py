@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
-from gdajax._pytree import pytree
 from gdajax.covariance import Factor
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
-from gdajax.covariance.low_rank import LowRankFactor
-from gdajax.em.mixture import Mixture
-from gdajax.model import check_model
-from gdajax.params import Params
+from gdajax.covariance.woodbury import LowRankFactor
+from gdajax.models.base import check_model
+from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 
 M = TypeVar("M", Params, Mixture)
 

@@ -15,16 +15,16 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._arrays import Data, as_array, on_host
-from gdajax._evaluation import Prepare, borrowed_rows, evaluate
+from gdajax._base.arrays import Data, as_array, on_host
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, poison
 from gdajax._kernels.distances import Scorer
-from gdajax._nodes import map_nodes
-from gdajax._origin import Origin
-from gdajax._pytree import is_traced
-from gdajax._rows import Chunk, Rows
-from gdajax.model import Model, check_model
-from gdajax.scoring import joint_scorer
+from gdajax.fitting.rounding import map_nodes
+from gdajax.models.base import Model, check_model
+from gdajax.scoring.evaluation import Prepare, borrowed_rows, evaluate
+from gdajax.scoring.scores import joint_scorer
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._arrays import Data, check_count, first_index
-from gdajax._extras import require
+from gdajax._base.arrays import Data, check_count, first_index
+from gdajax._base.extras import require
+from gdajax._base.pytree import is_traced
+from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide, poison
-from gdajax._pytree import is_traced
-from gdajax._rows import Chunk, Rows
 from gdajax.train.coordinates import (
     Free,
     M,

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import gdajax as gda
-from gdajax.student import log_mean_square
+from gdajax.models.student import log_mean_square
 from tests.support import close, random_data, textbook
 
 X, Y = random_data()

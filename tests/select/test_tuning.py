@@ -8,13 +8,7 @@ import pandas as pd
 import pytest
 
 import gdajax as gda
-from gdajax.select import (
-    best,
-    kfold_log_posterior,
-    stratified_folds,
-    tune_centroids,
-    tune_friedman,
-)
+from gdajax.select import best, kfold_log_posterior, stratified_folds, tune_centroids, tune_friedman
 from gdajax.select.automatic import FINE_SHRINKAGE, NUM_THRESHOLDS
 from gdajax.select.leave_one_out import POOLING
 from gdajax.select.tuning import choose, friedman_strengths

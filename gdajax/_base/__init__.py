@@ -1,0 +1,1 @@
+"""What every layer needs: inputs, checks, faults, pytrees and loops."""

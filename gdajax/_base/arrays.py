@@ -1,0 +1,257 @@
+"""Users' arrays as they come: lists, dataframes, NumPy and JAX arrays of any numeric type."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from gdajax._base.pytree import is_traced
+
+Data: TypeAlias = Any
+"""Anything that `numpy.asarray` takes, or a JAX array."""
+AnyArray: TypeAlias = Array | NDArray[Any]
+Names: TypeAlias = tuple[Hashable, ...] | None
+
+ESTIMATOR = "gdajax.sklearn.GaussianClassifier"
+# Up to this many bytes, a copy costs less than waiting for the device.
+COPIED_BYTES = 2**18
+# How pandas, Polars and Arrow begin the names of their column types that are not numbers.
+_NOT_NUMBERS = ("categor", "dictionary", "enum", "str", "large_str", "date", "timestamp")
+
+
+def as_array(value: Data, name: str, advice: str = "") -> AnyArray:
+    """A real-valued array that JAX may read at any time. Host data stays there, with its digits."""
+    return _detached(borrow(value, name, advice))
+
+
+def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
+    """`as_array` without a copy, for data that may be large. It goes to JAX by `hand_over`."""
+    if isinstance(value, Array):
+        array: AnyArray = value
+    elif isinstance(value, np.ma.MaskedArray):
+        array = np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
+    elif isinstance(value, list | tuple) and is_traced(value):
+        array = jnp.asarray(value)
+    elif lists_labelled(value):
+        array = np.stack([aligned(part, name, *_axis_labels(value)[1:]) for part in value])
+    elif hasattr(value, "toarray"):
+        raise TypeError(f"{name} is sparse; pass {name}.toarray().")
+    else:
+        check_numeric_columns(value, name)
+        array = np.asarray(value)
+    if array.dtype.kind in "fiub" or jnp.issubdtype(array.dtype, jnp.floating):
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype == object:
+        # pandas marks a missing cell of a nullable column with an object that is no number.
+        cells = np.where(value.isna(), np.nan, array) if hasattr(value, "isna") else array
+        try:
+            return cells.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            if cells.ndim == 2 and (column := _first_text_column(cells)) is not None:
+                _refuse_column(name, column, column_names(value), "holds text")
+            raise TypeError(f"{name} must hold real numbers: {error}. {advice}".strip()) from None
+    raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {advice}".strip())
+
+
+def check_numeric_columns(value: Data, name: str) -> None:
+    """Raise if a pandas, Polars or Arrow table has a column of categories, text or dates.
+
+    NumPy would read categories such as 10, 20 and 35 as quantities.
+    """
+    if isinstance(value, np.ndarray) or len(getattr(value, "shape", ())) != 2:
+        return
+    types = value.schema.types if hasattr(value, "column_names") else getattr(value, "dtypes", ())
+    for column, dtype in enumerate(types):
+        if getattr(dtype, "kind", "O") in "fiub":
+            continue
+        if str(dtype).lower().startswith(_NOT_NUMBERS):
+            _refuse_column(name, column, column_names(value), f"is of type {dtype}")
+        mixed = str(dtype) == "object" and hasattr(value, "iloc")
+        if mixed and _first_text_column(np.asarray(value.iloc[:, [column]])) is not None:
+            _refuse_column(name, column, column_names(value), "holds text")
+
+
+def _first_text_column(cells: AnyArray) -> int | None:
+    texts = (any(isinstance(cell, str) for cell in column) for column in cells.T)
+    return next((column for column, text in enumerate(texts) if text), None)
+
+
+def _refuse_column(name: str, column: int, names: Names, fault: str) -> NoReturn:
+    raise TypeError(
+        f"{name} must hold real numbers, but {describe_column(column, names)} {fault}. Encode it, "
+        "with one-hot columns for categories, or convert it to floats if it is a quantity."
+    )
+
+
+def is_read_late(array: Any) -> bool:
+    """Whether JAX may read this memory after a call has returned, when the user may refill it.
+
+    That is so for every host array but one that JAX narrows, which it does at once.
+    """
+    return (
+        isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    )
+
+
+def _detached(array: AnyArray) -> AnyArray:
+    return np.copy(array) if is_read_late(array) else array
+
+
+def hand_over(array: Any) -> Any:
+    """A borrowed array as an argument of a jitted function, free of the user's memory.
+
+    A large one is sent to the device now, so that it is copied once and not twice.
+    """
+    if not is_read_late(array) or array.nbytes <= COPIED_BYTES:
+        return _detached(array)
+    with jax.ensure_compile_time_eval():
+        placed = jax.device_put(array).block_until_ready()
+    # A CPU does not copy memory that is suitably aligned.
+    shards = placed.addressable_shards
+    shared = any(shard.data.unsafe_buffer_pointer() == array.ctypes.data for shard in shards)
+    return _detached(array) if shared else placed
+
+
+def lists_labelled(value: Data) -> bool:
+    """Whether this is a list of Series or of dataframes."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return hasattr(value[0], "iloc") or hasattr(value[0], "columns")
+
+
+def _axis_labels(value: Data) -> tuple[Names, ...]:
+    """The labels along each axis of a Series, a dataframe or a list of them; () for other data."""
+    if isinstance(value, Array | np.ndarray):
+        return ()
+    if lists_labelled(value):
+        return None, *_axis_labels(value[0])
+    if hasattr(value, "iloc"):
+        return tuple(tuple(axis) for axis in value.axes)
+    names = column_names(value)
+    return () if names is None else (None, names)
+
+
+def row_labels(value: Data) -> Names:
+    """The index of a Series or a dataframe; else None."""
+    return tuple(value.index) if hasattr(value, "iloc") else None
+
+
+def column_names(value: Data) -> Names:
+    """The column labels of a dataframe, of one row of it or of a list of rows; else None."""
+    if isinstance(value, Array | np.ndarray):
+        return None
+    if lists_labelled(value):
+        return column_names(value[0])
+    if hasattr(value, "iloc") and value.ndim == 1:
+        return tuple(value.index)
+    if hasattr(value, "column_names"):  # The `columns` of an Arrow table are its data.
+        return tuple(value.column_names)
+    return tuple(value.columns) if hasattr(value, "columns") else None
+
+
+def aligned(value: Data, name: str, *wanted: Sequence[Hashable] | None) -> AnyArray:
+    """`as_array`, with the labelled axes in the `wanted` orders, which describe the last axes.
+
+    An axis is read by position if nothing is wanted of it, or if it has pandas' default labels.
+    """
+    array = as_array(value, name)
+    pairs = zip(_axis_labels(value)[::-1], wanted[::-1], strict=False)
+    for back, (labels, order) in enumerate(pairs, 1):
+        # A wrong length is left to the caller's check of the shape.
+        if labels is None or order is None or len(labels) != len(order) or labels == tuple(order):
+            continue
+        places = {label: place for place, label in enumerate(labels)}
+        if len(places) == len(labels) and set(places) == set(order):
+            array = np.take(array, [places[label] for label in order], -back)
+        elif labels != tuple(range(len(labels))):
+            raise ValueError(
+                f"{name} has the labels {list(labels[:5])} where {list(order[:5])} are expected. "
+                "Relabel it, or pass a plain array to have it read by position."
+            )
+    return array
+
+
+def numbering(labels: Names) -> Names:
+    """0..n−1 if the labels are these in some order, which they then stand for; else the labels."""
+    if labels is None or set(labels) != set(range(len(labels))):
+        return labels
+    return tuple(range(len(labels)))
+
+
+def by_class(option: Any, labels: Sequence[Hashable], name: str) -> Any:
+    """A mapping from labels, or a pandas Series, as a list in the order of `labels`.
+
+    Any other value passes through.
+    """
+    if not hasattr(option, "items"):
+        return option
+    given = dict(option.items())
+    if missing := [label for label in labels if label not in given]:
+        raise ValueError(f"{name} has no entry for the labels {missing[:5]}.")
+    return [given[label] for label in labels]
+
+
+def float_type(array: AnyArray) -> np.dtype[Any]:
+    """The type in which an array is worked on: float64 if it is and JAX allows, else float32."""
+    if array.dtype.kind == "f" and array.dtype.itemsize >= 8:
+        return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+    return np.dtype(np.float32)
+
+
+def check_range(sizes: Any, name: str, dtype: np.dtype[Any]) -> None:
+    """Raise if a finite host value other than 0 would become 0 or infinite in the working type."""
+    sizes, limits = np.abs(np.asarray(sizes, np.float64)).ravel(), np.finfo(dtype)
+    lost = ((sizes > 0) & (sizes < limits.tiny)) | ((sizes > limits.max) & (sizes < np.inf))
+    if lost.any():
+        raise ValueError(
+            f"{name} reaches {sizes[lost][0]:.3g}, which is beyond the range of {dtype}. Rescale "
+            "it, or work in float64."
+        )
+
+
+def rescaled(weights: AnyArray) -> AnyArray:
+    """Numbers of which only the ratios matter, brought near 1 if they are extreme host values."""
+    if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f":
+        return weights
+    _, exponent = np.frexp(weights.max(initial=0))
+    near_one: AnyArray = weights if abs(exponent) < 32 else np.ldexp(weights, -exponent)
+    return near_one
+
+
+def on_host(array: AnyArray) -> bool:
+    """Whether the values can be read here, without a trace or another process in the way."""
+    if isinstance(array, Array):
+        return not is_traced(array) and array.is_fully_addressable
+    return True
+
+
+def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...] | None:
+    """The position of the first True, or None."""
+    if not mask.any():
+        return None
+    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
+
+
+def check_flag(value: Any, name: str) -> bool:
+    """A static boolean option."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, and static under jit, not {value!r}.")
+    return bool(value)
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    """A static whole number."""
+    if is_traced(value):
+        raise TypeError(f"{name} sets a shape, so it must be a Python integer, static under jit.")
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def describe_column(column: int, names: Names) -> str:
+    """'column 2', with its name if it has one."""
+    return f"column {column}" if names is None else f"column {column} ({names[column]!r})"

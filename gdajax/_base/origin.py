@@ -1,0 +1,124 @@
+"""A point near the data, from which every mean is measured so that large offsets cost no digits."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from gdajax._base.arrays import AnyArray, Names, float_type
+from gdajax._base.pytree import is_traced, pytree, static
+
+
+def loses_digits(x: AnyArray, dtype: np.dtype[Any]) -> bool:
+    """Whether a cast of `x` to the working type would round."""
+    if x.dtype.kind in "iu":
+        return x.dtype.itemsize >= dtype.itemsize
+    return x.dtype.itemsize > dtype.itemsize
+
+
+def vanishing_below(dtype: Any) -> float:
+    """The size under which the differences between values underflow, so that they count as 0."""
+    return float(jnp.finfo(dtype).tiny) / float(jnp.finfo(dtype).eps)
+
+
+def _split(x: AnyArray, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """`x` in the working type, and what that rounded away."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        high = x.astype(dtype)
+        if not loses_digits(x, dtype):
+            return high, np.zeros(x.shape, dtype)
+        if isinstance(x, np.ndarray):
+            return high, (x - high).astype(dtype)
+    return high, (x - high.astype(x.dtype)).astype(f"int{8 * x.dtype.itemsize}").astype(dtype)
+
+
+@pytree
+class Origin:
+    """The point `high + low`, with twice the digits of its float type, and the column names."""
+
+    high: Float[Array, "*batch d"]
+    low: Float[Array, "*batch d"]
+    names: Names = static(default=None)
+
+    @classmethod
+    def near(cls, x: AnyArray, live: AnyArray | None = None, names: Names = None) -> Self:
+        """In each column, the median of the first, a middle and the last of the live rows.
+
+        So it is one of the column's own values, and one wild row cannot drag it away.
+        """
+        xp: Any = np if isinstance(x, np.ndarray) and not is_traced(live) else jnp
+        last, dtype = len(x) - 1, float_type(x)
+        if live is None:
+            rows = np.array([0, len(x) // 2, last])
+        else:
+            live = xp.asarray(live)
+            middle = xp.where(live, xp.abs(xp.arange(len(x)) - len(x) // 2), len(x)).argmin()
+            rows = xp.stack([live.argmax(), middle, last - live[::-1].argmax()])
+        if isinstance(x, np.ndarray) and xp is jnp:
+            highs, lows = (jnp.asarray(part)[rows] for part in _split(x, dtype))
+        else:
+            highs, lows = _split(x[rows], dtype)
+        a, b, c = highs
+        high = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+        low = xp.where(high == a, lows[0], xp.where(high == b, lows[1], lows[2]))
+        parts = [xp.where(xp.isfinite(high), part, 0) for part in (high, low)]
+        high, low = lax.stop_gradient(parts) if xp is jnp else parts
+        return cls(high, low, names).portable()
+
+    def portable(self) -> Self:
+        """The same point, in parts that keep its digits even if JAX rounds them to float32."""
+        if self.high.dtype != np.float64:
+            return self
+        if isinstance(self.high, np.ndarray):
+            fraction, exponent = np.frexp(self.high)
+            high = np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent)
+        else:
+            high = lax.reduce_precision(lax.stop_gradient(self.high), 11, 23)
+        return replace(self, high=high, low=(self.high - high) + self.low)
+
+    def centre(self, x: AnyArray) -> Any:
+        """x − origin, subtracted before any digit of `x` is lost. A host array stays one."""
+        dtype = np.promote_types(float_type(x), self.high.dtype)
+        if isinstance(x, np.ndarray) and not is_traced(self):
+            point = np.add(np.asarray(self.high), np.asarray(self.low), dtype=np.float64)
+            with np.errstate(over="ignore", invalid="ignore"):
+                return np.subtract(x, point, out=np.empty(x.shape, dtype), casting="same_kind")
+        own_high, own_low = (jnp.broadcast_to(part, x.shape) for part in (self.high, self.low))
+        if not loses_digits(x, dtype):
+            return (x.astype(dtype) - own_high) - own_low
+        high, low = _split(x, dtype)
+        return (high - own_high) + (low - own_low)
+
+    def rebase(self, x: Float[Array, "n d"], old: "Origin | None") -> Float[Array, "n d"]:
+        """Rows measured from `old`, or from zero if that is None, as offsets from this origin."""
+        rebased: Array = self.centre(x) if old is None else x + old.minus(self)[None]
+        return rebased
+
+    def place(self, offsets: Float[Array, "*batch n d"]) -> Float[Array, "*batch n d"]:
+        """The points at these offsets, in the user's coordinates."""
+        return self.high[..., None, :] + (self.low[..., None, :] + offsets)
+
+    def minus(self, other: "Origin") -> Float[Array, "*batch d"]:
+        """What to add to an offset from this origin to measure it from `other`."""
+        return (self.high - other.high) + (self.low - other.low)
+
+    def rounding(self, reach: Array | float = 0.0) -> Float[Array, "*batch d"]:
+        """A bound on the error with which values within `reach` of the origin are stored."""
+        sizes = lax.stop_gradient(jnp.abs(self.high) + reach)
+        return 4 * float(jnp.finfo(sizes.dtype).eps) * sizes + vanishing_below(sizes.dtype)
+
+    def column_order(self, names: Names) -> list[int] | None:
+        """Where this origin's columns are among `names`; None if they need no reordering."""
+        if names is None or self.names is None or names == self.names:
+            return None
+        missing = [name for name in self.names if name not in names]
+        unknown = [name for name in names if name not in self.names]
+        if missing or unknown or len(set(names)) < len(names):
+            raise ValueError(
+                f"The columns of x are not those of the fit: missing {missing[:5]}, unknown "
+                f"{unknown[:5]}, and {len(names) - len(set(names))} names repeat."
+            )
+        return [names.index(name) for name in self.names]

@@ -1,0 +1,320 @@
+"""Training rows: their checks, and their passage to the device in chunks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdajax._base.arrays import (
+    ESTIMATOR,
+    AnyArray,
+    Data,
+    Names,
+    aligned,
+    as_array,
+    borrow,
+    check_count,
+    check_range,
+    column_names,
+    describe_column,
+    first_index,
+    float_type,
+    hand_over,
+    numbering,
+    on_host,
+)
+from gdajax._base.origin import Origin, loses_digits
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._kernels.platforms import transfer_bytes
+
+_ANY_LABELS = f"Labels must be whole numbers 0..K−1; {ESTIMATOR} takes labels of any type."
+
+# More classes than this, with under two rows each on average, are taken for row IDs.
+MOST_SPARSE_CLASSES = 64
+# A device finds the largest of more labels than this long before it could send them to the host.
+LONG_LABELS = 2**20
+
+
+class NeedsDouble(ValueError):
+    """Host rows have lost too much in being rounded to float32."""
+
+
+def class_numbers(y: Any, num_classes: int) -> Any:
+    """The labels as int32, with −1 for any that is not a class number."""
+    xp: Any = np if isinstance(y, np.ndarray) else jnp
+    with np.errstate(invalid="ignore"):
+        labels = y.astype(np.int32)
+    valid = (labels.astype(y.dtype) == y) & (labels >= 0) & (labels < num_classes)
+    return xp.where(valid, labels, np.int32(-1))
+
+
+def _live(y: AnyArray, weights: AnyArray | None) -> AnyArray | None:
+    """The rows that count, or None for all."""
+    live = None if weights is None else weights != 0
+    if y.ndim == 1:
+        return live
+    return (y != 0).any(1) if live is None else live & (y != 0).any(1)
+
+
+@pytree
+class Chunk:
+    """Training rows on their way into a jitted function."""
+
+    x: Array
+    y: Array
+    weights: Array | None
+    origin: Origin | None
+    """If set, `x` is already measured from it."""
+    repeats: Array | int | None
+    """The number of leading rows that an earlier chunk has counted."""
+    num_classes: int = static()
+    names: Names = static()
+
+    @property
+    def rows(self) -> tuple[Array, Array, Array | None]:
+        """The arrays that have an entry for each row."""
+        return self.x, self.y, self.weights
+
+    def with_rows(self, origin: Origin | None, rows: tuple[Array, Array, Array | None]) -> "Chunk":
+        """A chunk of the same classes and columns, for a part of `rows`."""
+        return Chunk(*rows, origin, None, self.num_classes, self.names)
+
+    def features(self, origin: Origin) -> Array:
+        """The rows as offsets from `origin`."""
+        return origin.rebase(self.x, self.origin)
+
+    def memberships(self) -> tuple[Array | None, Array | None, Array]:
+        """Labels that are safe to index with, weights, and whether a value among them was bad.
+
+        For responsibilities, the labels are None and the weights are `(n, K)`.
+        """
+        dtype, weights = float_type(self.x), self.weights
+        if self.repeats is not None:
+            fresh = jnp.arange(len(self.x)) >= self.repeats
+            weights = fresh if weights is None else jnp.where(fresh, weights, 0)
+        bad = jnp.asarray(False)
+        if weights is not None:
+            weights = weights.astype(dtype)
+            bad = ~((weights >= 0) & jnp.isfinite(weights)).all()
+        if self.y.ndim == 1:
+            labels = class_numbers(self.y, self.num_classes)
+            wrong = labels < 0 if weights is None else (labels < 0) & (weights != 0)
+            return jnp.maximum(labels, 0), weights, bad | wrong.any()
+        shares = self.y.astype(dtype)
+        if weights is not None:
+            counted = (weights[:, None] != 0) | jnp.isfinite(shares)
+            shares = weights[:, None] * jnp.where(counted, shares, 0)
+        return None, shares, bad | ~((shares >= 0) & jnp.isfinite(shares)).all()
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Training data of the right shapes, with `x` still in the user's memory.
+
+    Give `x` to JAX as a `Chunk`, or through `hand_over`.
+    """
+
+    x: AnyArray
+    y: AnyArray
+    weights: AnyArray | None
+    num_classes: int
+    names: Names
+    may_retry: bool = False
+    """Whether the fit will be done again in float64 if it raises `NeedsDouble`."""
+
+    @classmethod
+    def of(cls, x: Data, y: Data, weights: Data | None, num_classes: int | None) -> Self:
+        """Check the shapes, and find the class count if it is not given."""
+        names, x, y = column_names(x), borrow(x, "x"), _labels_or_shares(y)
+        if x.ndim != 2 or x.shape[1] == 0:
+            raise ValueError(
+                f"x must have shape (n, d) with d ≥ 1, not {x.shape}. Pass x[:, None] for one "
+                "feature, and use jax.vmap for many data sets."
+            )
+        if y.ndim not in (1, 2) or len(y) != len(x):
+            raise ValueError(
+                f"y must be labels ({len(x)},) or responsibilities ({len(x)}, K), to go with x of "
+                f"shape {x.shape}, not {y.shape}."
+            )
+        if weights is not None:
+            weights = as_array(weights, "weights")
+            if weights.shape != (len(x),):
+                raise ValueError(f"weights must have shape ({len(x)},), not {weights.shape}.")
+        if num_classes is not None:
+            num_classes = check_count(num_classes, "num_classes")
+        if y.ndim == 2:
+            if y.shape[1] == 1 and num_classes != 1:
+                raise ValueError(f"y has shape {y.shape}; pass labels as a flat array, y.ravel().")
+            if num_classes not in (None, y.shape[1]):
+                raise ValueError(
+                    f"y has responsibilities for {y.shape[1]}, not {num_classes}, classes."
+                )
+            num_classes = y.shape[1]
+        elif num_classes is None:
+            num_classes = _infer_num_classes(y, weights)
+        if len(x) == 0:
+            # One deleted row stands for none.
+            x, y = (np.zeros((1, *array.shape[1:]), array.dtype) for array in (x, y))
+            weights = np.zeros(1, np.float32)
+        y, weights = _within_range(y, weights, num_classes, float_type(x))
+        return cls(x, y, weights, num_classes, names)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return float_type(self.x)
+
+    def whole(self) -> Chunk:
+        """All the rows as one chunk."""
+        return self._chunk(slice(None), None)
+
+    def chunk_size(self, least_bytes: int = 0) -> int:
+        """The number of rows in each of `chunks`."""
+        total, row_bytes = len(self.x), self.x.shape[1] * self.dtype.itemsize
+        size = max(1, max(transfer_bytes(), least_bytes) // row_bytes)
+        whole = total <= 2 * size or isinstance(self.x, Array) or is_traced(self.y, self.weights)
+        return total if whole else size
+
+    def chunks(self, least_bytes: int = 0) -> Iterator[Chunk]:
+        """The rows in chunks of one shape. Only a large host array makes more than one."""
+        total, size = len(self.x), self.chunk_size(least_bytes)
+        if size == total:
+            yield self.whole()
+            return
+        # The host slices for free, and a device would compile for each position.
+        weights = None if self.weights is None else np.asarray(self.weights)
+        rows = Rows(self.x, np.asarray(self.y), weights, self.num_classes, self.names)
+        for start in range(0, total - size + 1, size):
+            yield rows._chunk(slice(start, start + size), None)
+        if total % size:
+            yield rows._chunk(slice(total - size, total), size - total % size)
+
+    def _chunk(self, part: slice, repeats: int | None) -> Chunk:
+        arrays: Any = self.x, self.y, self.weights
+        if part != slice(None):
+            arrays = [None if array is None else array[part] for array in arrays]
+        x, y, weights = arrays
+        origin = None
+        if loses_digits(x, self.dtype):
+            origin = Origin.near(x, _live(y, weights), self.names)
+            x = origin.centre(x)
+        else:
+            x = hand_over(x)
+        if isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.itemsize > 4:
+            y = class_numbers(y, self.num_classes)  # JAX's own cast would wrap large labels.
+        return Chunk(x, y, weights, origin, repeats, self.num_classes, self.names)
+
+    def check_values(self, *, allow_nan: bool = False) -> None:
+        """Raise a ValueError that names the first bad weight, label or cell, if it can be read."""
+        if not all(on_host(a) for a in (self.x, self.y, self.weights) if a is not None):
+            return
+        y = np.asarray(self.y)
+        weights = np.ones(len(y)) if self.weights is None else np.asarray(self.weights)
+        largest = np.finfo(self.dtype).max
+        if at := first_index(~((weights >= 0) & (weights <= largest))):
+            raise ValueError(
+                f"weights must be finite and not negative; row {at[0]} has {weights[at]}."
+            )
+        live = weights != 0
+        if y.ndim == 2:
+            if at := first_index(~((y >= 0) & np.isfinite(y)) & live[:, None]):
+                raise ValueError(
+                    f"Responsibilities must be finite and not negative; row {at[0]} has {y[at]} "
+                    f"for class {at[1]}."
+                )
+            live &= (y != 0).any(1)
+        elif at := first_index((class_numbers(y, self.num_classes) < 0) & live):
+            _refuse_label(y, at[0], f", which is not in 0..{self.num_classes - 1}")
+        x, step = np.asarray(self.x), max(1, 2**22 // self.x.shape[1])
+        for start in range(0, len(x), step):
+            cells = x[start : start + step].astype(np.float64)
+            wrong = np.isinf(cells) if allow_nan else ~np.isfinite(cells)
+            if at := first_index(wrong & live[start : start + step, None]):
+                raise ValueError(
+                    f"x has {cells[at]} in row {start + at[0]}, "
+                    f"{describe_column(at[1], self.names)}. Give the row weight 0 to leave it out; "
+                    "fit_incomplete takes NaN cells."
+                )
+
+
+def _labels_or_shares(y: Data) -> AnyArray:
+    if getattr(y, "ndim", None) == 2 and (classes := numbering(column_names(y))):
+        return aligned(y, "y", classes)
+    return as_array(y, "y", _ANY_LABELS)
+
+
+def _within_range(
+    y: AnyArray, weights: AnyArray | None, num_classes: int, dtype: np.dtype[Any]
+) -> tuple[AnyArray, AnyArray | None]:
+    """Host weights and responsibilities, such that no class is lost in the working type.
+
+    The weights of a class that are too faint to square beside the heaviest are all raised by one
+    factor. It keeps its mean and covariance, and its share of anything pooled stays negligible.
+    """
+    given = [array for array in (y if y.ndim == 2 else None, weights) if array is not None]
+    if not any(isinstance(a, np.ndarray) and a.dtype.kind == "f" for a in given):
+        return y, weights
+    if not all(on_host(array) for array in given):
+        return y, weights
+    cells, limits = np.asarray(given[0]), np.finfo(dtype)
+    if len(given) == 2:
+        with np.errstate(all="ignore"):
+            scales = np.asarray(weights, np.float64)[:, None]
+            cells = np.where(scales == 0, 0, cells * scales)
+    largest, faintest = float(cells.max()), 64 * float(limits.tiny) ** 0.5
+    if not 0 < largest < np.inf:
+        return y, weights
+    if largest * len(cells) > float(limits.max):
+        check_range([largest, cells.sum(dtype=np.float64)], "The total weight", dtype)
+    floor = largest * faintest
+    if y.ndim == 2:
+        heaviest = cells.max(0).astype(np.float64)
+    elif not ((cells > 0) & (cells < np.float64(max(floor, float(limits.tiny))))).any():
+        return y, weights
+    elif on_host(y):
+        # The last entry takes the rows of no class.
+        labels, heaviest = class_numbers(np.asarray(y), num_classes), np.zeros(num_classes + 1)
+        np.maximum.at(heaviest, labels, cells)
+    else:
+        check_range(cells, "A weight", dtype)
+        return y, weights
+    faint = (heaviest > 0) & (heaviest < floor)
+    check_range(np.where(faint, floor, heaviest), "A class's weight", dtype)
+    if not faint.any():
+        return y, weights
+    old, new = np.where(faint, heaviest, 1), np.where(faint, floor, 1)
+    if y.ndim == 1:
+        return y, cells / old[labels] * new[labels]
+    # Bad values stay where `check_values` looks for them.
+    bad = weights is not None and np.any(np.asarray(weights) < 0)
+    return (y, weights) if bad else (cells / old * new, None)
+
+
+def _refuse_label(y: Any, row: int, fault: str = "") -> NoReturn:
+    raise ValueError(f"Row {row} has the label {y[row]}{fault}. {_ANY_LABELS}")
+
+
+def _infer_num_classes(y: AnyArray, weights: AnyArray | None) -> int:
+    if is_traced(y):
+        raise ValueError(
+            "num_classes is needed when the labels are traced, as under jit or vmap. Pass it as "
+            "a Python integer, for example with functools.partial(fit, num_classes=3)."
+        )
+    if not on_host(y):
+        return int(y.max()) + 1
+    labels = y if isinstance(y, Array) and len(y) > LONG_LABELS else np.asarray(y)
+    if weights is not None and on_host(weights):
+        labels = np.where(np.asarray(weights) != 0, labels, 0)
+    if len(labels) == 0:
+        raise ValueError("There are no rows to tell the number of classes from.")
+    if labels.dtype.kind == "f" and (at := first_index(~np.isfinite(labels))):
+        _refuse_label(labels, at[0])
+    count = max(int(labels.max()), 0) + 1
+    if count > MOST_SPARSE_CLASSES and 2 * count > len(labels):
+        raise ValueError(
+            f"Row {labels.argmax()} has the label {labels.max()}, which implies {count} classes "
+            f"for {len(labels)} rows. {_ANY_LABELS} If there are that many, pass num_classes."
+        )
+    return count

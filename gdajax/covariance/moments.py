@@ -1,0 +1,161 @@
+"""The textbook estimate before it is factorised: what a regularizer reads and changes."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float
+
+from gdajax._base.pytree import pytree, static
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, short_sum, sqrt, weighted_sum
+from gdajax._kernels.cholesky import least_variance
+from gdajax.covariance import Covariance
+from gdajax.covariance.dependence import SEPARATING_SCALE
+from gdajax.fitting.stats import Stats, by_group
+
+
+@pytree
+class Moments:
+    """Class means and covariances, which may be singular, with what is known of their sample.
+
+    G is the number of covariances: K, or 1 if they are shared.
+    """
+
+    offsets: Float[Array, "k d"]
+    """The class means, less a fixed point near the data."""
+    covariance: Covariance
+    shrinkage: Float[Array, " g"]
+    """The intensity to report as `params.shrinkage`."""
+    counts: Float[Array, " k"]
+    """Each class's total weight."""
+    divisors: Float[Array, " k"]
+    """Each class's part of the covariance's divisor: n_k − 1, or n_k."""
+    row_weight: Float[Array, " k"]
+    """The weight that counts as one row: 1, unless the weights are fractions."""
+    scale: Float[Array, " d"]
+    """The pooled within-class variances, which make a rule free of units. 0 for constants."""
+    fourth: Float[Array, " g"] | None
+    """The mean ‖r·rᵀ‖² of the standardised residuals, if the regularizer has `needs_rows`."""
+    shared: bool = static()
+
+    @classmethod
+    def of(cls, stats: Stats, *, unbiased: bool) -> Self:
+        """The textbook estimate from the statistics."""
+        counts, row_weight = stats.counts, jnp.minimum(1, stats.mean_weight)
+        divisors = counts
+        if unbiased:
+            # With fractional weights, one row leaves a rounding error in place of 0.
+            divisors = counts - row_weight
+            divisors = jnp.where(divisors <= 4 * jnp.finfo(counts.dtype).eps * counts, 0, divisors)
+        correction = divide(by_group(counts, stats.shared), by_group(divisors, stats.shared))
+        covariance = stats.covariance.scaled(correction)
+        zeros = jnp.zeros_like(correction)
+        moments = cls(
+            stats.offsets,
+            covariance,
+            zeros,
+            counts,
+            divisors,
+            row_weight,
+            zeros,
+            None,
+            stats.shared,
+        )
+        offsets = jnp.where(counts[:, None] == 0, moments.centre()[None], stats.offsets)
+        moments = moments.replace(offsets=offsets)
+        within = weighted_sum(moments.divisor_shares(), covariance.variances())
+        between = covariance.as_variances(short_sum(moments.deviations() ** 2, 0))
+        floor = least_variance(within.dtype)
+        return moments.replace(scale=jnp.where(within < floor, SEPARATING_SCALE * between, within))
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def varying(self) -> Bool[Array, " d"]:
+        """The columns that are not constant over all rows."""
+        return self.scale > 0
+
+    @property
+    def rows(self) -> Float[Array, " k"]:
+        """The effective number of rows in each class."""
+        return divide(self.counts, self.row_weight)
+
+    @property
+    def freedom(self) -> Float[Array, " g"]:
+        """The degrees of freedom of each covariance: its effective rows, less one for each mean."""
+        return self.by_group(jnp.maximum(self.rows - 1, 0))
+
+    def by_group(self, values: Float[Array, " k"]) -> Float[Array, " g"]:
+        """The classes' own values, or their sum if they share a covariance."""
+        return by_group(values, self.shared)
+
+    def centre(self) -> Float[Array, " d"]:
+        """The mean of all rows. It is exact in a column where the class means are equal."""
+        anchor = lax.stop_gradient(self.offsets[self.counts.argmax()])
+        return anchor + weighted_sum(self.counts / self.counts.sum(), self.offsets - anchor[None])
+
+    def deviations(self) -> Float[Array, "k d"]:
+        """Rows whose outer products sum to the covariance between classes."""
+        roots = sqrt(self.counts / self.counts.sum())
+        return roots[:, None] * (self.offsets - self.centre()[None])
+
+    def divisor_shares(self) -> Float[Array, " g"]:
+        """Each covariance's share of the pooled one."""
+        return divide(self.by_group(self.divisors), self.divisors.sum())
+
+    def pooled(self) -> Covariance:
+        """The pooled within-class covariance."""
+        return self.covariance if self.shared else self.covariance.pooled(self.divisor_shares())
+
+    def pool(self, shares: Float[Array, " g"]) -> Self:
+        """Replace that share of each covariance by the pooled one."""
+        if self.shared:
+            return self
+        mixed = self.covariance.scaled(1 - shares).plus(self.pooled().scaled(shares))
+        return self.replace(covariance=mixed)
+
+    def filled(self) -> Self:
+        """With the pooled covariance for a class without rows, so that all about it is finite."""
+        if self.shared:
+            return self
+        return self.replace(covariance=self.covariance.filled(self.counts == 0, self.pooled()))
+
+    def shrink(self, shares: Float[Array, " g"], unit: Float[Array, " d"] | None = None) -> Self:
+        """Replace that share of each covariance by a multiple of diag(unit) with the same trace.
+
+        `unit` defaults to `scale`, which is the identity for standardised features.
+        """
+        unit = self.scale if unit is None else unit
+        level = divide(standardised_trace(self.covariance, unit), (unit > 0).sum(dtype=unit.dtype))
+        shrunk = self.covariance.scaled(1 - shares).add_diagonal(shares * level, unit)
+        return self.replace(covariance=shrunk, shrinkage=shares)
+
+
+def standardised_trace(covariance: Covariance, unit: Float[Array, " d"]) -> Float[Array, " g"]:
+    """tr S, for S the covariance of features divided by √unit."""
+    scales = inverse_sqrt(unit)[None]
+    return (covariance.variances() * scales * scales).sum(-1)
+
+
+def identity_intensity(
+    covariance: Covariance, unit: Array, rows: Float[Array, " g"], fourth: Array | None = None
+) -> Float[Array, " g"]:
+    """The share of a multiple of the identity that best offsets a covariance's sampling error.
+
+    It is the variance of S's entries over ‖S − (tr S/d)·I‖², at most 1. The variance is Ledoit and
+    Wolf's, given `fourth`, the mean ‖r·rᵀ‖² on the scale of S. Otherwise it is a Gaussian's (OAS).
+    """
+    trace, squares = (
+        standardised_trace(covariance, unit),
+        covariance.square_trace(inverse_sqrt(unit)),
+    )
+    spread = squares - divide(trace**2, (unit > 0).sum(dtype=unit.dtype))
+    if fourth is None:
+        error = (squares + (trace**2 if covariance.correlated else squares)) / (rows + 1)
+    else:
+        error = jnp.maximum(divide(fourth - squares, rows), 0)
+    whole = error >= spread
+    return jnp.where(whole, 1, error / jnp.where(whole, 1, spread))

@@ -1,0 +1,1 @@
+"""From rows to `Stats`, and from `Stats` to a Gaussian classifier."""

@@ -1,0 +1,131 @@
+"""The rare path of a fit: statistics with roots, taken from the rows where those are at hand."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.rows import Chunk, NeedsDouble, Rows
+from gdajax._kernels.arithmetic import divide, matmul
+from gdajax._kernels.devices import row_layout, varying_like
+from gdajax._kernels.loops import even_chunks
+from gdajax._kernels.platforms import CPU
+from gdajax._kernels.roots import Guide, Tally, add_rows, joined_across
+from gdajax.covariance.full import RootCovariance
+from gdajax.fitting.stats import Stats, by_group, least_chunk_bytes
+from gdajax.kinds.low_rank import residuals_of
+
+T = TypeVar("T")
+
+
+def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
+    """Of these rows' residuals, a stretch at a time. The weights of each covariance sum to 1."""
+    total, (groups, width) = len(chunk.x), guide.sds.shape
+    most = max(CPU.chunk // width, 2 * groups * width) * total // chunk.y.size
+    count, size = even_chunks(total, most)
+    counts = jnp.broadcast_to(by_group(stats.counts, stats.shared), stats.counts.shape)
+
+    def add_stretch(index: Array, tally: Tally) -> Tally:
+        start = jnp.minimum(index * size, total - size)
+        rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), chunk.rows)
+        repeats = jnp.maximum(index * size, 0 if chunk.repeats is None else chunk.repeats) - start
+        part = replace(chunk.with_rows(chunk.origin, rows), repeats=repeats)
+        values, labels, weights = residuals_of(
+            part.features(stats.origin), *part.memberships()[:2], stats.offsets
+        )
+        return add_rows(tally, guide, values, labels, divide(weights, counts[labels]))
+
+    empty = varying_like(Tally.empty(stats.offsets, guide.upper), (stats, chunk))
+    tally: Tally = lax.fori_loop(0, count, add_stretch, empty)
+    return tally
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _tally(stats: Stats, chunk: Chunk, axis_name: Hashable | None) -> tuple[Guide, Tally]:
+    stats, chunk = lax.stop_gradient((stats, chunk))
+    guide = Guide.of(stats.covariance.entries)
+    if (layout := row_layout(chunk.x)) is None:
+        tally = _local_tally(stats, guide, chunk)
+    else:
+        axes = layout.axes
+
+        def on_device(fixed: Any, rows: Any) -> Tally:
+            stats, guide, origin = fixed
+            return joined_across(_local_tally(stats, guide, chunk.with_rows(origin, rows)), axes)
+
+        tally = layout.run(on_device, (stats, guide, chunk.origin), chunk.rows, reduces=True)
+    return guide, tally if axis_name is None else joined_across(tally, axis_name)
+
+
+_joined = jax.jit(Tally.joined)
+
+
+@pytree
+class Source:
+    """Where the roots come from: these rows, an earlier pass, or else the statistics themselves."""
+
+    chunk: Chunk | None = None
+    tallied: tuple[Guide, Tally] | None = None
+    axis_name: Hashable | None = static(default=None)
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether `sharpen` exchanges statistics along a named axis."""
+        spread = self.chunk is not None and row_layout(self.chunk.x) is not None
+        return spread or self.axis_name is not None
+
+    def sharpen(self, stats: Stats) -> Stats:
+        """The same statistics, with roots beside any full covariances."""
+        covariance: Any = stats.covariance
+        tallied = self.tallied if self.chunk is None else _tally(stats, self.chunk, self.axis_name)
+        if tallied is None:
+            return replace(stats, covariance=covariance.with_root())
+        rough, (_, means, roots) = tallied[0].roots(), tallied[1]
+        shifts = matmul(means.reshape(len(rough), -1, means.shape[1]), rough).reshape(means.shape)
+        covariance = RootCovariance.exact(covariance.entries, matmul(roots, rough))
+        return replace(stats, offsets=stats.offsets + shifts, covariance=covariance)
+
+
+def source_of(
+    stats: Stats, rows: Rows | None, axis_name: Hashable | None, *, traced: bool
+) -> Source:
+    """The source of roots for these statistics. Concrete rows are read now, a chunk at a time."""
+    if rows is None or not stats.covariance.correlated:
+        return Source()
+    if traced:
+        return Source(rows.whole(), None, axis_name)
+    if rows.may_retry:
+        raise NeedsDouble
+    total = None
+    for chunk in rows.chunks(least_chunk_bytes(rows, stats.kind, stats.shared)):
+        guide, part = _tally(stats, chunk, axis_name)
+        total = part if total is None else jax.block_until_ready(_joined(total, part))
+    assert total is not None
+    return Source(None, (guide, total))
+
+
+def on_need(
+    run: Callable[[Source | None], tuple[T, Array]],
+    stats: Stats,
+    rows: Rows | None,
+    axis_name: Hashable | None,
+    *,
+    traced: bool,
+) -> T:
+    """The result of `run(source)`, which compiles the rare path only if it is given a source.
+
+    Without one, its second result says whether that path is needed. Few data sets need it, so an
+    eager call tries without first.
+    """
+    if not traced:
+        result, needed = run(None)
+        traced = is_traced(needed)
+        if not traced and not np.asarray(needed):
+            return result
+    return run(source_of(stats, rows, axis_name, traced=traced))[0]

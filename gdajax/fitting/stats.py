@@ -1,0 +1,271 @@
+"""Sufficient statistics: from rows to `Stats`, and from several `Stats` to one."""
+
+import functools
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from gdajax._base.arrays import Data, check_flag, float_type
+from gdajax._base.checks import check_memory
+from gdajax._base.origin import Origin, loses_digits
+from gdajax._base.pytree import is_traced, jit, pytree, static
+from gdajax._base.rows import Chunk, Rows
+from gdajax._kernels.arithmetic import all_finite, divide, poison
+from gdajax._kernels.devices import from_first, row_layout
+from gdajax._kernels.loops import batched_in_cache, fold_stretches
+from gdajax._kernels.moments import class_moments, exact_total
+from gdajax.covariance import Kind, StoredCovariance, structure_of
+from gdajax.fitting.ranges import check_digits, out_of_range
+from gdajax.models.base import describe
+
+# Rows are split only into parts that are this many times the size of their statistics.
+MERGE_MARGIN = 8
+
+
+@pytree
+class Stats:
+    """All that a Gaussian fit needs to know of its rows. Bad rows make it NaN."""
+
+    origin: Origin
+    count_parts: Float[Array, "*batch 2 k"]
+    """Each class's total weight, rounded, and what the rounding lost."""
+    mean_weight: Float[Array, "*batch k"]
+    """Σw²/Σw in each class."""
+    offsets: Float[Array, "*batch k d"]
+    """The class means, measured from `origin`; 0 for a class with no rows."""
+    covariance: StoredCovariance
+    """The maximum-likelihood covariances: one for each class, or one pooled if `shared`."""
+    kind: Kind = static()
+    shared: bool = static()
+
+    @property
+    def counts(self) -> Float[Array, "*batch k"]:
+        """Each class's total weight."""
+        return self.count_parts.sum(-2)
+
+    @property
+    def means(self) -> Float[Array, "*batch k d"]:
+        """The class means in the user's units."""
+        return self.origin.place(self.offsets)
+
+    @property
+    def scatter(self) -> StoredCovariance:
+        """The sums of weighted outer products about the class means."""
+        return self.covariance.scaled(by_group(self.counts, self.shared))
+
+    def __repr__(self) -> str:
+        return describe("Stats", self.offsets, f"covariance={self.kind!r}", f"shared={self.shared}")
+
+
+def by_group(values: Float[Array, " k"], shared: bool) -> Float[Array, " g"]:
+    """Totals for each covariance: the classes' own values, or their sum if they share one."""
+    return values.sum(keepdims=True) if shared else values
+
+
+def summarize(
+    x: Data,
+    y: Data,
+    *,
+    num_classes: int | None = None,
+    covariance: Kind = "full",
+    shared: bool = False,
+    weights: Data | None = None,
+    axis_name: Hashable | None = None,
+) -> Stats:
+    """The counts, means and covariances of the classes: the first half of `fit`.
+
+    Args:
+        x: rows `(n, d)`. A NumPy array, memory-mapped or not, is read a chunk at a time.
+        y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
+        num_classes: K. Give it when a chunk may lack the last class, or the labels are traced.
+        covariance: `"full"`, `"diagonal"`, `"spherical"` or `LowRank(rank)`.
+        shared: whether to keep one pooled covariance in place of one for each class.
+        weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
+        axis_name: inside `shard_map` or `vmap`, the axis over which the rows are divided.
+
+    Example:
+        >>> stats = summarize([[0.0], [2.0], [7.0]], [0, 0, 1])
+        >>> stats.counts.tolist(), stats.means.tolist()
+        ([2.0, 1.0], [[1.0], [7.0]])
+    """
+    rows = Rows.of(x, y, weights, num_classes)
+    return checked_summary(rows, covariance, check_flag(shared, "shared"), axis_name)
+
+
+def checked_summary(
+    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None = None
+) -> Stats:
+    """`summarize_rows`, which outside a transformation raises for bad values."""
+    stats = summarize_rows(rows, kind, shared, axis_name)
+    if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
+        rows.check_values()
+        raise ValueError(out_of_range(stats))
+    return stats
+
+
+def stats_size(rows: Rows | Chunk, kind: Kind, shared: bool) -> int:
+    """The number of elements in the statistics of these rows."""
+    width = rows.x.shape[1]
+    entries: int = width ** structure_of(kind).axes
+    return rows.num_classes * width + (1 if shared else rows.num_classes) * entries
+
+
+def least_chunk_bytes(rows: Rows, kind: Kind, shared: bool) -> int:
+    """A chunk this large costs much more to summarize than its statistics cost to merge."""
+    return MERGE_MARGIN * stats_size(rows, kind, shared) * rows.dtype.itemsize
+
+
+def summarize_rows(
+    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None = None
+) -> Stats:
+    """`summarize` for rows whose shapes are checked. Bad values give NaN."""
+    size = stats_size(rows, kind, shared)
+    check_memory(
+        f"Statistics for {rows.num_classes:,} classes of {rows.x.shape[1]:,} features",
+        size,
+        rows.dtype,
+        "Use shared=True, covariance='diagonal', or fit with covariance=LowRank(rank).",
+    )
+    total: Stats | None = None
+    for chunk in rows.chunks(least_chunk_bytes(rows, kind, shared)):
+        part: Stats = _summarize_chunk(chunk, kind, shared, axis_name)
+        if total is not None and not is_traced(total.offsets):
+            total.offsets.block_until_ready()  # At most two chunks are in memory at once.
+        total = part if total is None else _merge(total, part)
+    assert total is not None
+    if isinstance(rows.x, np.ndarray) and loses_digits(rows.x, rows.dtype) and not is_traced(total):
+        check_digits(total, rows)
+    return total
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _summarize_chunk(chunk: Chunk, kind: Kind, shared: bool, axis_name: Hashable | None) -> Stats:
+    layout = row_layout(chunk.x)
+    if layout is None:
+        local = functools.partial(_summarize_local, kind=kind, shared=shared)
+        stats = batched_in_cache(local, chunk.x.size * chunk.num_classes)(chunk)
+    else:
+
+        def on_device(origin: Origin | None, rows: Any) -> Stats:
+            own = chunk.with_rows(origin, rows)
+            return merge_across(_summarize_local(own, kind, shared), layout.axes)
+
+        stats = layout.run(on_device, chunk.origin, chunk.rows, reduces=True)
+    return stats if axis_name is None else merge_across(stats, axis_name)
+
+
+def _summarize_local(chunk: Chunk, kind: Kind, shared: bool) -> Stats:
+    if chunk.repeats is not None:
+        return _summarize_at_once(chunk, kind, shared)
+
+    def of_rows(origin: Origin | None, rows: Any) -> Stats:
+        return _summarize_at_once(chunk.with_rows(origin, rows), kind, shared)
+
+    width = chunk.x.shape[1]
+    least = MERGE_MARGIN * stats_size(chunk, kind, shared) // width
+    converts = chunk.x.dtype != float_type(chunk.x)
+    return fold_stretches(of_rows, _merge, chunk.origin, chunk.rows, width, least, converts)
+
+
+def _summarize_at_once(chunk: Chunk, kind: Kind, shared: bool) -> Stats:
+    structure, x = structure_of(kind), chunk.x.astype(float_type(chunk.x))
+    labels, weights, bad = chunk.memberships()
+    products: Any = "outer" if structure.correlated else "squares"
+    moments = class_moments(x, labels, weights, chunk.num_classes, products, shared)
+    origin, pivots = chunk.origin, moments.pivots
+    if origin is None:
+        live = None if weights is None else (weights.reshape(len(x), -1) != 0).any(1)
+        origin = Origin.near(x, live, chunk.names)
+        pivots = origin.centre(pivots)
+    offsets = jnp.where(moments.count_parts[0, :, None] == 0, 0, pivots + moments.shifts)
+    covariance = structure.from_products(moments.covariance)
+    bad |= ~all_finite(offsets, covariance.variances(), moments.count_parts)
+    count_parts, offsets = poison(bad, (moments.count_parts, offsets))
+    return Stats(origin, count_parts, moments.mean_weight, offsets, covariance, kind, shared)
+
+
+def merge(a: Stats, b: Stats) -> Stats:
+    """The statistics of two sets of rows together. The order does not matter.
+
+    Example:
+        >>> first = summarize([[0.0], [2.0]], [0, 0], num_classes=2)
+        >>> second = summarize([[4.0], [7.0]], [0, 1], num_classes=2)
+        >>> merge(first, second).means.tolist()
+        [[2.0], [7.0]]
+    """
+    if not isinstance(a, Stats) or not isinstance(b, Stats):
+        raise TypeError(f"merge takes two Stats, not {type(a).__name__} and {type(b).__name__}.")
+    if (a.kind, a.shared, a.offsets.shape) != (b.kind, b.shared, b.offsets.shape):
+        raise ValueError(
+            f"Cannot merge {a} with {b}. Give summarize the same num_classes, covariance and "
+            "shared for every chunk."
+        )
+    if a.offsets.ndim != 2:
+        raise ValueError(f"{a} has batch axes. Use jax.vmap(merge), or merge_all to reduce one.")
+    if a.origin.names != b.origin.names:
+        if a.origin.names and b.origin.names:
+            raise ValueError(f"Cannot merge the columns {a.origin.names} with {b.origin.names}.")
+        names = a.origin.names or b.origin.names
+        a, b = (replace(s, origin=replace(s.origin, names=names)) for s in (a, b))
+    return _merge(a, b)
+
+
+@jit
+def _merge(a: Stats, b: Stats) -> Stats:
+    return _merge_all(jax.tree.map(lambda *parts: jnp.stack(parts), a, b))
+
+
+def merge_all(stats: Stats) -> Stats:
+    """Merge statistics along their one leading batch axis, as `jax.vmap(summarize)` gives them."""
+    if stats.offsets.ndim != 3:
+        raise ValueError(f"merge_all needs exactly one batch axis, and got {stats}.")
+    return _merge_all(stats)
+
+
+@jit
+def _merge_all(stats: Stats) -> Stats:
+    part = "gdajax.merge"
+    return jax.vmap(lambda own: merge_across(own, part), axis_name=part, out_axes=None)(stats)
+
+
+def merge_across(stats: Stats, axis_name: Hashable) -> Stats:
+    """Merge the statistics of every member of a named axis (Chan, Golub and LeVeque)."""
+
+    def total(value: Any) -> Any:
+        return lax.psum(value, axis_name)
+
+    origin = lax.stop_gradient(from_first((stats.counts != 0).any(), stats.origin, axis_name))
+    move, present = stats.origin.minus(origin)[None], stats.counts[:, None] != 0
+    offsets = stats.offsets + move
+    anchors = lax.stop_gradient(from_first(present, offsets, axis_name))
+    gaps = jnp.where(present, offsets - anchors, 0)
+
+    # A column that is constant within a class stays so, though a move of the origin rounds it.
+    reach = total(jnp.abs(lax.stop_gradient(stats.offsets)).max(0, keepdims=True) + jnp.abs(move))
+    rounding = 4 * jnp.finfo(gaps.dtype).eps * reach / lax.axis_size(axis_name)
+    constant = total(stats.covariance.variances() + (jnp.abs(gaps) > rounding)) == 0
+    gaps -= lax.stop_gradient(jnp.where(constant, gaps, 0))
+
+    count_parts = exact_total(stats.count_parts, lambda parts: total(parts.sum(0)))
+    counts = count_parts[0]
+    shares = divide(stats.counts, counts)
+    shifts = total(shares[:, None] * gaps)
+    weights = divide(stats.counts, by_group(counts, stats.shared))
+    groups = (1, -1) if stats.shared else (-1, 1)
+    between = stats.covariance.from_rows(
+        (gaps - shifts).reshape(*groups, gaps.shape[1]), weights.reshape(groups)
+    )
+    return replace(
+        stats,
+        origin=origin,
+        count_parts=count_parts,
+        mean_weight=total(shares * stats.mean_weight),
+        offsets=anchors + shifts,
+        covariance=total(stats.covariance.scaled(by_group(weights, stats.shared)).plus(between)),
+    )

@@ -1,0 +1,1 @@
+"""The classifiers: Gaussian, Student t and mixture."""

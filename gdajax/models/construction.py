@@ -1,0 +1,129 @@
+"""`Params` from known values."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdajax._base.arrays import (
+    AnyArray,
+    Data,
+    Names,
+    aligned,
+    check_flag,
+    check_range,
+    column_names,
+    first_index,
+    float_type,
+    numbering,
+    row_labels,
+)
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import is_traced
+from gdajax._kernels.arithmetic import poison
+from gdajax.covariance import Kind, LowRank, structure_of
+from gdajax.models.base import check_class_prior, normalise_prior
+from gdajax.models.gaussian import Params
+
+_FAULTS = (
+    "The mean of class {} is not finite.",
+    "Covariance {} is not symmetric, or not finite.",
+    "Covariance {} is singular or not positive definite at working precision.",
+)
+
+
+def from_moments(
+    means: Data,
+    covariances: Data,
+    *,
+    class_prior: Data | None = None,
+    covariance: Kind = "full",
+    shared: bool = False,
+) -> Params:
+    """The classifier with these means and covariances.
+
+    Dataframes and Series are matched to `means` by their labels. Its rows are the classes in
+    order, unless its index holds the class numbers in another order.
+
+    Args:
+        means: `(K, d)`.
+        covariances: `(K, d, d)` if full, variances `(K, d)` if diagonal and `(K,)` if spherical;
+            without the K axis if `shared`. A singular one is a bad value.
+        class_prior: `(K,)`, normalised here; equal by default.
+        covariance: `"full"`, `"diagonal"` or `"spherical"`.
+        shared: whether all classes have one covariance.
+
+    Example:
+        >>> params = from_moments([[0, 0], [3, 0]], 4.0, covariance="spherical", shared=True)
+        >>> params.variances.tolist()
+        [[4.0, 4.0], [4.0, 4.0]]
+    """
+    if isinstance(covariance, LowRank):
+        raise ValueError("from_moments takes covariance='full', 'diagonal' or 'spherical'.")
+    shared, axes = check_flag(shared, "shared"), structure_of(covariance).axes
+    names, classes = column_names(means), numbering(row_labels(means))
+    means = aligned(means, "means", classes, None)
+    if means.ndim != 2 or 0 in means.shape:
+        raise ValueError(f"means must have shape (K, d), not {means.shape}.")
+    num_classes, width = means.shape
+    classes = classes or tuple(range(num_classes))
+    covariances = _in_order(covariances, None if shared else classes, names, axes)
+    if set(row_labels(class_prior) or ()) == set(classes):
+        class_prior = aligned(class_prior, "class_prior", classes)
+    expected = (() if shared else (num_classes,)) + (width,) * axes
+    if covariances.shape != expected:
+        raise ValueError(
+            f"With covariance={covariance!r}, shared={shared} and means of shape {means.shape}, "
+            f"covariances must have shape {expected}, not {covariances.shape}."
+        )
+    if means.dtype.kind != "f" and float_type(covariances) == np.float64:
+        means = means.astype(np.float64)
+    origin, prior = Origin.near(means, names=names), check_class_prior(class_prior, num_classes)
+    if isinstance(covariances, np.ndarray):
+        variances = covariances.diagonal(0, -2, -1) if axes == 2 else covariances
+        check_range(variances, "A variance", origin.high.dtype)
+    params: Params
+    params, faults = _from_moments(
+        origin, origin.centre(means), covariances, prior, covariance, shared
+    )
+    if not is_traced(faults) and (at := first_index(np.asarray(faults))):
+        raise ValueError(_FAULTS[at[0]].format(at[1]))
+    return params
+
+
+def _in_order(covariances: Data, classes: Names, names: Names, axes: int) -> AnyArray:
+    # If the means name no columns, a matrix's rows still follow its own columns.
+    columns = (names or column_names(covariances),) * axes
+    return aligned(covariances, "covariances", classes, *columns)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _from_moments(
+    origin: Origin,
+    offsets: Array,
+    entries: Array,
+    class_prior: Array | None,
+    kind: Kind,
+    shared: bool,
+) -> tuple[Params, Array]:
+    (num_classes, width), dtype = offsets.shape, offsets.dtype
+    entries = (entries[None] if shared else entries).astype(dtype)
+    covariance = structure_of(kind).of(entries, width)
+    lopsided = ~jnp.isfinite(entries).reshape(len(entries), -1).all(1)
+    if covariance.correlated:
+        sds = jnp.sqrt(jnp.abs(covariance.variances()))
+        slack = 1e-4 * sds[:, :, None] * sds[:, None]
+        lopsided |= (jnp.abs(entries - entries.mT) > slack).any((1, 2))
+        covariance = covariance.of(0.5 * (entries + entries.mT), width)
+    factor, inflation = covariance.factor(covariance.whole_support())
+    everyone = jnp.ones(num_classes, bool)
+    prior = normalise_prior(everyone if class_prior is None else class_prior, everyone, dtype)
+    faults = jnp.stack(
+        jnp.broadcast_arrays(
+            ~jnp.isfinite(offsets).all(1), lopsided, covariance.is_singular(inflation)
+        )
+    )
+    parts = poison(faults.any() | jnp.isnan(prior).any(), (offsets, factor, prior))
+    return Params.assemble(origin, *parts, kind, shared), faults

@@ -1,0 +1,192 @@
+"""A classifier whose classes are mixtures of Gaussians."""
+
+from dataclasses import replace
+from typing import Literal, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from gdajax._base.arrays import (
+    Data,
+    aligned,
+    column_names,
+    numbering,
+    on_host,
+    rescaled,
+    row_labels,
+)
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import pytree, static
+from gdajax._kernels.arithmetic import divide, log
+from gdajax._kernels.distances import Scorer
+from gdajax.covariance import Kind
+from gdajax.models.base import Model, check_class_prior, check_model, describe, normalise_prior
+from gdajax.models.counts import covariance_parameters, num_parameters
+from gdajax.models.gaussian import Params
+from gdajax.scoring.evaluation import evaluate
+
+Sharing: TypeAlias = bool | Literal["class"]
+"""A covariance for each component (False), for each class (`"class"`), or one for all (True)."""
+
+
+@pytree
+class Mixture(Model):
+    """Class k has prior π_k and density Σ_m w_km·N(μ_km, Σ_km).
+
+    Build it with `fit_mixture` or `Mixture.of`. Every class has M places for components, and the
+    unused ones have weight 0. The read-outs also work with leading batch axes.
+    """
+
+    components: Params
+    """The K·M Gaussians; component m of class k is number k·M + m. Their own prior is not read."""
+    mixing: Float[Array, "*batch k m"]
+    """The weights w_km. They sum to 1 in each class, or to 0 in a class that had no rows."""
+    class_prior: Float[Array, "*batch k"]
+    shared: Sharing = static(default=False)
+    """How the fit tied the covariances. With `"class"`, `components` holds repeats."""
+
+    @classmethod
+    def of(cls, components: Params, mixing: Data, *, class_prior: Data | None = None) -> Self:
+        """The mixture of known components, such as `from_moments` gives.
+
+        Args:
+            components: K·M Gaussians, class by class.
+            mixing: `(K, M)`, normalised here within each class.
+            class_prior: `(K,)`, normalised here; equal by default.
+
+        Example:
+            >>> import gdajax as gda
+            >>> parts = gda.from_moments([[-4.0], [4.0], [0.0], [0.0]], [[1.0]], shared=True)
+            >>> model = Mixture.of(parts, [[1, 1], [1, 0]])
+            >>> gda.predict(model, [[-3.0], [0.0], [3.0]]).tolist()
+            [0, 1, 0]
+        """
+        check_model(components, Params)
+        orders = numbering(row_labels(mixing)), numbering(column_names(mixing))
+        given, dtype = rescaled(aligned(mixing, "mixing", *orders)), components.offsets.dtype
+        if given.ndim != 2 or given.size != components.num_classes:
+            raise ValueError(
+                f"mixing must have shape (K, M) with K·M = {components.num_classes}, the number of "
+                f"components, not {given.shape}."
+            )
+        if on_host(given) and not (np.all(np.isfinite(given) & (given >= 0)) and np.any(given)):
+            raise ValueError("mixing must be finite and not negative, and not all zero.")
+        weights = jnp.asarray(given, dtype)
+        weights = jnp.where(components.present.reshape(given.shape), weights, 0)
+        weights = jnp.where((weights >= 0).all(), weights, jnp.nan)
+        totals, prior = weights.sum(1), check_class_prior(class_prior, len(given))
+        shares = jnp.ones_like(totals) if prior is None else jnp.asarray(prior)
+        shares = normalise_prior(shares, totals != 0, dtype)
+        return cls(components, divide(weights, totals[:, None]), shares, components.shared)
+
+    @property
+    def origin(self) -> Origin:  # type: ignore[override]
+        return self.components.origin
+
+    @property
+    def kind(self) -> Kind:
+        """The structure of the covariances."""
+        return self.components.kind
+
+    def _by_class(self, values: Array) -> Array:
+        return values.reshape(*self.mixing.shape, *values.shape[self.mixing.ndim - 1 :])
+
+    @property
+    def means(self) -> Float[Array, "*batch k m d"]:
+        """The components' means in the user's units."""
+        return self._by_class(self.components.means)
+
+    @property
+    def covariances(self) -> Float[Array, "*batch k m d d"]:
+        """The components' covariances as dense matrices, built on request."""
+        return self._by_class(self.components.covariances)
+
+    @property
+    def variances(self) -> Float[Array, "*batch k m d"]:
+        """The diagonals of the covariances."""
+        return self._by_class(self.components.variances)
+
+    @property
+    def shrinkage(self) -> Float[Array, "*batch k m"]:
+        """The regularizer's intensity; 0 without one."""
+        return self._by_class(self.components.shrinkage)
+
+    @property
+    def fallback(self) -> Float[Array, "*batch k m"]:
+        """The share of each covariance that was replaced because a whole class was singular."""
+        return self._by_class(self.components.fallback)
+
+    @property
+    def num_components(self) -> Int[Array, "*batch k"]:
+        """How many components of each class have weight."""
+        return (self.mixing > 0).sum(-1)
+
+    @property
+    def present(self) -> Array:
+        return (self.mixing != 0).any(-1)
+
+    def component_scorer(self, *, relative: bool) -> Scorer:
+        """A function from centred rows to log w_km + log N(x; μ_km, Σ_km), `(n, K, M)`."""
+        scorer = self.components.scorer(relative=relative)
+        # Any finite weights will do for a class without rows, and they keep gradients finite.
+        weights = log(jnp.where(self.present[:, None], self.mixing, 1))[None]
+        return lambda x: scorer(x).reshape(len(x), *self.mixing.shape) + weights
+
+    def scorer(self, *, relative: bool) -> Scorer:
+        scorer = self.component_scorer(relative=relative)
+        return lambda x: jax.nn.logsumexp(scorer(x), -1)
+
+    def scoring_cost(self) -> int:
+        return self.components.scoring_cost()
+
+    def marginal(self, observed: Array) -> Self:
+        return replace(self, components=self.components.marginal(observed))
+
+    def draw(self, key: Array, y: Array) -> Array:
+        component_key, row_key = jax.random.split(key)
+        chosen = jax.random.categorical(component_key, log(self.mixing)[y]).astype(y.dtype)
+        return self.components.draw(row_key, y * self.mixing.shape[1] + chosen)
+
+    def __repr__(self) -> str:
+        shape: tuple[int, ...] = getattr(self.mixing, "shape", ())
+        if len(shape) < 2:
+            return "Mixture()"
+        means = jax.ShapeDtypeStruct((*shape[:-1], self.num_features), self.mixing.dtype)
+        details = f"{shape[-1]} components", f"covariance={self.kind!r}", f"shared={self.shared!r}"
+        return describe("Mixture", means, *details)
+
+
+def class_parameters(model: Mixture) -> Int[Array, "*batch k"]:
+    """Each class's share of all rows, mixing weights, means, and covariances of its own."""
+    counts, width = model.num_components, model.components.kept_features.sum(-1)[..., None]
+    covariances = {False: counts, "class": jnp.minimum(counts, 1), True: 0 * counts}[model.shared]
+    return counts * (1 + width) + covariances * covariance_parameters(model.kind, width)
+
+
+@num_parameters.register
+def _mixture_parameters(model: Mixture) -> Array:
+    common = covariance_parameters(model.kind, model.components.kept_features.sum(-1))
+    return class_parameters(model).sum(-1) - 1 + (common if model.shared is True else 0)
+
+
+def _within_classes(model: Mixture, _: None) -> Scorer:
+    scorer, present = model.component_scorer(relative=True), model.present[None, :, None]
+    return lambda x: jnp.where(present, jax.nn.softmax(scorer(x), -1), 0)
+
+
+def responsibilities(
+    model: Mixture, x: Data, *, observed: Data | None = None
+) -> Float[Array, "... k m"]:
+    """p(m | x, k): how each class would divide a row `(..., d)` among its components.
+
+    Example:
+        >>> import gdajax as gda
+        >>> parts = gda.from_moments([[-4.0], [4.0]], [[1.0]], shared=True)
+        >>> responsibilities(Mixture.of(parts, [[1, 1]]), [0.0]).tolist()
+        [[0.5, 0.5]]
+    """
+    check_model(model, Mixture)
+    return evaluate(_within_classes, model, x, observed)

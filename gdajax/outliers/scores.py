@@ -1,0 +1,128 @@
+"""P-values of distances, and distances relative to all the data."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from gdajax._base.arrays import Data
+from gdajax._kernels.arithmetic import matmul, select, sqrt
+from gdajax._kernels.control import branch
+from gdajax._kernels.distances import Scorer
+from gdajax._kernels.spectral import principal_axes
+from gdajax._kernels.tails import ScaledF
+from gdajax._pooling import with_pooled_covariance
+from gdajax.models.base import check_model
+from gdajax.models.gaussian import Params
+from gdajax.outliers._nulls import (
+    FEW,
+    Estimate,
+    distance_null,
+    inflation,
+    is_estimated,
+    sum_of_log_t,
+)
+from gdajax.scoring.evaluation import evaluate
+from gdajax.scoring.scores import mahalanobis_scorer
+
+
+def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
+    """The chance that a new row of class k lies further from its mean than x does.
+
+    For known parameters, that is P(χ²_d > D_k²), where d counts the columns that are kept and
+    observed. For a fit, it allows for the errors of the estimates. With a full covariance of ν
+    degrees of freedom and a mean of n rows, D_k²·n/(n + 1)·(ν − d + 1)/(νd) is Hotelling's
+    F(d, ν − d + 1). The values are approximate for a regularised, shrunk or `LowRank` fit.
+
+    A class that had no rows gives 0, as does a point off the subspace of the training rows.
+    `p_values(...).max(-1)` is small for a row that fits no class.
+
+    Example:
+        >>> import gdajax as gda
+        >>> params = gda.from_moments([[0.0], [10.0]], [[1.0]], shared=True)
+        >>> print(p_values(params, [1.96]).round(3))
+        [0.05 0.  ]
+        >>> fitted = gda.fit([[-1.0], [0.0], [1.0]], [0, 0, 0])
+        >>> print(f"{p_values(fitted, [1.96])[0]:.3f}")
+        0.232
+    """
+    check_model(params, Params)
+    return evaluate(_tail_probabilities, params, x, observed)
+
+
+def _tail_probabilities(params: Params, _: None) -> Scorer:
+    distances, null = mahalanobis_scorer(params, None), distance_null(params)
+
+    def tails(x: Array) -> Array:
+        squares = distances(x)
+        statistics, nulls = squares, null
+        if params.kind == "diagonal":
+            statistics, nulls = _tempered(params, x, squares, null)
+        p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
+        return jnp.where(((params.penalty(x) > 0) & (squares > 0)) | (squares == jnp.inf), 0, p)
+
+    return tails
+
+
+def _tempered(params: Params, x: Array, squares: Array, null: ScaledF) -> tuple[Array, ScaledF]:
+    """For variances from few rows, Σ log(1 + t²/ν) and its distribution in place of D² = Σ t².
+
+    The worst variance would decide D². This sum orders rows by their predictive density.
+    """
+    estimate = Estimate.of(params)
+    few = is_estimated(params) & (estimate.variance_freedom < FEW)
+    df = jnp.where(few, estimate.variance_freedom, FEW)
+
+    def by_logs() -> tuple[Array, ScaledF]:
+        def of_class(group: Array, mean: Array, scale: Array) -> Array:
+            t = params.factor.of_group(group).whiten((x - mean[None])[None])[0]
+            return jnp.log1p(t**2 / scale).sum(-1)
+
+        groups = jnp.arange(params.num_classes) * (not params.shared)
+        classes = groups, params.offsets, df * inflation(params)
+        sums = lax.map(lambda one: of_class(*one), classes).T
+        statistics = jnp.where(few[None] & jnp.isfinite(squares), sums, squares)
+        return statistics, select(few, sum_of_log_t(estimate.width, df), null)
+
+    return branch(few, by_logs, lambda: (squares, null))
+
+
+def relative_mahalanobis(
+    params: Params, x: Data, *, observed: Data | None = None
+) -> Float[Array, "..."]:
+    """min_k D_k²(x) − D₀²(x), which is large for an outlier (Ren and others, 2021).
+
+    D₀ is the distance under one Gaussian with the mean and covariance of the whole model:
+    μ₀ = Σ_k π_k·μ_k and Σ₀ = Σ_k π_k·(Σ_k + (μ_k − μ₀)(μ_k − μ₀)ᵀ). Subtracting it cancels the
+    directions in which the classes do not differ, whose noise hides outliers in wide embeddings.
+
+    Example:
+        >>> import gdajax as gda
+        >>> params = gda.from_moments([[-3.0, 0.0], [3.0, 0.0]], jnp.eye(2), shared=True)
+        >>> [f"{score:.1f}" for score in relative_mahalanobis(params, [[0.0, 0.0], [3.0, 5.0]])]
+        ['9.0', '-0.9']
+    """
+    check_model(params, Params)
+    return evaluate(_relative_distances, params, x, observed)
+
+
+def _relative_distances(params: Params, _: None) -> Scorer:
+    distances, prior = mahalanobis_scorer(params, None), params.class_prior
+    within, centre = with_pooled_covariance(params, prior).factor, matmul(prior, params.offsets)
+
+    def whiten(rows: Array) -> Array:
+        return within.whiten((rows - centre[None])[None])[0]
+
+    # Whitened, Σ₀ is the identity but along the few axes on which the means lie.
+    rank = max(1, min(params.num_classes - 1, params.num_features))
+    between = sqrt(prior)[:, None] * whiten(params.offsets)
+    variances, axes = principal_axes(between, rank, precise=True)
+
+    def relative(x: Array) -> Array:
+        whitened = whiten(x)
+        along = matmul(whitened, axes.T)
+        across = whitened - matmul(along, axes)
+        background = (across**2).sum(-1) + (along**2 / (1 + variances[None])).sum(-1)
+        return distances(x).min(-1) - background
+
+    return relative

@@ -1,0 +1,99 @@
+"""Bayes decisions under a loss matrix."""
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from gdajax._base.arrays import (
+    AnyArray,
+    Data,
+    aligned,
+    check_range,
+    first_index,
+    numbering,
+    on_host,
+    row_labels,
+)
+from gdajax._kernels.arithmetic import matmul
+from gdajax._kernels.distances import Scorer
+from gdajax._kernels.softmax import best_index, softmax
+from gdajax.models.base import Model, check_class_prior, check_model
+from gdajax.scoring.evaluation import OfDensities, Prepare, evaluate
+from gdajax.scoring.scores import plus_log_prior
+
+
+def _risks(model: Model, extra: tuple[Array, Array | None]) -> Scorer:
+    loss, class_prior = extra
+    add_prior = plus_log_prior(model, class_prior)
+    return lambda densities: matmul(softmax(add_prior(densities)), loss.T.astype(densities.dtype))
+
+
+def _actions(model: Model, extra: tuple[Array, Array | None]) -> Scorer:
+    risks = _risks(model, extra)
+    return lambda densities: best_index(-risks(densities))
+
+
+def _under_loss(
+    prepare: Prepare, model: Model, x: Data, loss: Data, observed: Data | None, prior: Data | None
+) -> Array:
+    check_model(model)
+    loss = loss_matrix(model, loss)
+    return evaluate(
+        OfDensities(prepare),
+        model,
+        x,
+        observed,
+        (loss, check_class_prior(prior, model.num_classes)),
+    )
+
+
+def loss_matrix(model: Model, given: Data) -> AnyArray:
+    """A checked loss. A dataframe's columns are class numbers, and its index may number actions."""
+    loss = aligned(given, "loss", numbering(row_labels(given)), range(model.num_classes))
+    if loss.ndim != 2 or loss.shape[1] != model.num_classes or not len(loss):
+        raise ValueError(
+            "loss must have a row for each action and a column for each of the "
+            f"{model.num_classes} classes, not shape {loss.shape}."
+        )
+    if on_host(loss) and (at := first_index(~np.isfinite(np.asarray(loss)))):
+        raise ValueError(f"loss must be finite; action {at[0]} has {loss[at]} for class {at[1]}.")
+    if isinstance(loss, np.ndarray):
+        check_range(np.abs(loss).max(), "loss", model.class_prior.dtype)
+    return loss
+
+
+def conditional_risk(
+    model: Model,
+    x: Data,
+    loss: Data,
+    *,
+    observed: Data | None = None,
+    class_prior: Data | None = None,
+) -> Float[Array, "... a"]:
+    """The expected cost of each action, Σ_k loss[a, k]·p(k | x).
+
+    `loss[a, k]` is the cost of action a when the class is k. There may be more actions than
+    classes.
+    """
+    return _under_loss(_risks, model, x, loss, observed, class_prior)
+
+
+def decide(
+    model: Model,
+    x: Data,
+    loss: Data,
+    *,
+    observed: Data | None = None,
+    class_prior: Data | None = None,
+) -> Int[Array, "..."]:
+    """The action of least risk: the first, in a tie, and −1 for a row that cannot be scored.
+
+    Example:
+        A third action, reject, costs 0.2 whatever the class.
+
+        >>> import gdajax as gda
+        >>> params = gda.from_moments([[-1.0], [1.0]], [[1.0]], shared=True)
+        >>> decide(params, [[-2.0], [0.1], [2.0]], [[0, 1], [1, 0], [0.2, 0.2]]).tolist()
+        [0, 2, 1]
+    """
+    return _under_loss(_actions, model, x, loss, observed, class_prior)

@@ -6,7 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jax
+import jaxtyping
 import pytest
+
+from tests import shapes
 
 # The suite's time is nearly all compilation of small programs, which these flags cut severalfold.
 # GDAJAX_DEFAULT_COMPILER=1 tests the programs exactly as users get them.
@@ -24,6 +27,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin on
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000)  # Tracing makes very many small objects.
+
+# The shapes in the annotations are checked at each call, which under jit means each trace.
+jaxtyping.install_import_hook("gdajax", f"{shapes.__name__}.check")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,76 +1,15 @@
 """Test errors of the default fit on too few rows, and of the EM fits. The tests bound them."""
 
-import functools
-
-import jax
-import numpy as np
-from scipy import special
-from sklearn import datasets
-from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
-from sklearn.preprocessing import StandardScaler
-
-import gdajax as gda
 from benchmarks.harness import Table
-from tests.support import REFERENCE, base_data, fit_quietly, reference
-
-ROWS_PER_CLASS = {"digits": 20, "breast_cancer": 20, "wine": 8}
-SPLITS = 20
-
-
-def _peer_log_posterior(x, y, queries):
-    scaler = StandardScaler().fit(x)
-    peer = QuadraticDiscriminantAnalysis(solver="eigen", shrinkage="auto", tol=0)
-    scores = peer.fit(scaler.transform(x), y).decision_function(scaler.transform(queries))
-    return special.log_softmax(np.c_[0 * scores, scores] if scores.ndim == 1 else scores, 1)
-
-
-def few_rows(name):
-    """The mean accuracy and log-loss of the default fit, and of scikit-learn's shrinkage QDA."""
-    (x, y), results = getattr(datasets, f"load_{name}")(return_X_y=True), []
-    for seed in range(SPLITS):
-        rng, classes = np.random.default_rng(seed), [np.flatnonzero(y == k) for k in np.unique(y)]
-        train = np.concatenate([rng.choice(c, ROWS_PER_CLASS[name], False) for c in classes])
-        test = np.setdiff1d(np.arange(len(y)), train)
-        params = fit_quietly(x[train], y[train])
-        assert params.fallback.min() > 0
-        ours = np.asarray(gda.log_posterior(params, x[test]))
-        results.append(
-            [
-                [(log_p.argmax(1) == y[test]).mean(), -log_p[np.arange(len(test)), y[test]].mean()]
-                for log_p in (ours, _peer_log_posterior(x[train], y[train], x[test]))
-            ]
-        )
-    return np.mean(results, 0)
-
-
-def _test_error(model, data):
-    return np.mean(gda.predict(model, data["x_test"]) != data["y_test"])
-
-
-def beside_mda(name):
-    """The mean test errors of mixture discriminant analysis over ten seeds: ours, and mda's."""
-    data = reference(name)
-    fit = functools.partial(gda.fit_mixture, num_components=3, shared=True, num_restarts=5)
-    models = [fit(jax.random.key(seed), data["x_train"], data["y_train"])[0] for seed in range(10)]
-    return np.mean([_test_error(model, data) for model in models]), data["mda_test_error_mean"]
-
-
-def mixture_on_satellite():
-    """The test errors of a mixture, and of MASS's QDA."""
-    data, options = reference("satellite"), {"num_components": 5, "shared": "class"}
-    model, _ = gda.fit_mixture(jax.random.key(0), data["x_train"], data["y_train"], **options)
-    return _test_error(model, data), data["mass_qda_moment_test_error"]
-
-
-def with_wild_rows():
-    """The mean test errors of `fit_student` and `fit` on noisy rows, and of `fit` on clean ones."""
-    test, errors = dict(zip(("x_test", "y_test"), base_data(100, rows=2000), strict=True)), []
-    for seed in range(10):
-        (clean, y), rng = base_data(seed), np.random.default_rng(seed)
-        noisy = clean + 20 * rng.normal(size=clean.shape) * (rng.permutation(120) < 6)[:, None]
-        models = gda.fit_student(noisy, y)[0], gda.fit(noisy, y), gda.fit(clean, y)
-        errors.append([_test_error(model, test) for model in models])
-    return np.mean(errors, 0)
+from experiments.accuracy import (
+    ROWS_PER_CLASS,
+    SPLITS,
+    beside_mda,
+    few_rows,
+    mixture_on_satellite,
+    with_wild_rows,
+)
+from experiments.data import REFERENCE, load_reference
 
 
 def _em_fits():
@@ -81,9 +20,13 @@ def _em_fits():
     ]
     if REFERENCE.is_dir():
         for name in "vowel", "waveform":
-            cases.append((name, "3 components, `shared=True`", "mda", *beside_mda(name)))
+            cases.append(
+                (name, "3 components, `shared=True`", "mda", *beside_mda(load_reference(name)))
+            )
         fit = '5 components, `shared="class"`'
-        cases.append(("satellite", fit, "MASS's QDA", *mixture_on_satellite()))
+        cases.append(
+            ("satellite", fit, "MASS's QDA", *mixture_on_satellite(load_reference("satellite")))
+        )
     return Table(
         "Accuracy of the EM fits",
         "Test errors. The wild rows are 6 of 120 simulated ones, with noise of 20 standard "

@@ -15,26 +15,10 @@ from sklearn import datasets
 
 import gdajax as gda
 from benchmarks.harness import Table, measure, ms, ratio, require_close
-from gdajax import bayes, mcmc
+from experiments.accuracy import SMALL_CLASS, SPLITS, small_sample_scores
+from gdajax import mcmc
 
-SPLITS, ROWS_PER_CLASS = 20, 20
 LONG = {"num_warmup": 200, "num_draws": 300, "num_chains": 1}
-
-
-def small_sample_scores(x, y):
-    """Test log-loss and error of `fit` and of `bayes.fit`, `(splits, 2, 2)`."""
-    scores = np.empty((SPLITS, 2, 2))
-    for split in range(SPLITS):
-        rng, train = np.random.default_rng(split), np.zeros(len(y), bool)
-        for k in np.unique(y):
-            train[rng.choice(np.flatnonzero(y == k), ROWS_PER_CLASS, replace=False)] = True
-        for place, fit in enumerate((gda.fit, bayes.fit)):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", gda.FallbackWarning)
-                logs = np.asarray(gda.log_posterior(fit(x[train], y[train]), x[~train]))
-            own = logs[np.arange(len(logs)), y[~train]]
-            scores[split, place] = -own.mean(), (logs.argmax(1) != y[~train]).mean()
-    return scores
 
 
 def small_samples():
@@ -46,7 +30,7 @@ def small_samples():
         lines.append([name, *means[:2], f"{wins} of {SPLITS}", *means[2:]])
     return Table(
         "The conjugate predictive on small samples",
-        f"QDA with every default, in float32, trained on {ROWS_PER_CLASS} rows a class and tested "
+        f"QDA with every default, in float32, trained on {SMALL_CLASS} rows a class and tested "
         f"on the rest. Means over {SPLITS} random splits.",
         ["data", "log-loss, `fit`", "log-loss, `bayes.fit`", "splits won"]
         + ["error, `fit`", "error, `bayes.fit`"],

@@ -22,7 +22,7 @@ from benchmarks.harness import (
     ratio,
     require_close,
 )
-from tests.support import REFERENCE, reference
+from experiments.data import REFERENCE, load_reference
 
 WIDTH, CLASSES = 64, 10
 
@@ -86,7 +86,7 @@ def khan():
     title, columns = "Shrinkage LDA on khan", ["scikit-learn, ms", "gdajax, ms", "gain"]
     if not REFERENCE.is_dir():
         return Table(title, "Not run: the reference data is absent.", columns, [])
-    data = reference("khan")
+    data = load_reference("khan")
     x, y, queries = data["x_train"], data["y_train"], data["x_test"]
     peer = measure(LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit, x, y, runs=2)
     with jax.enable_x64(True):

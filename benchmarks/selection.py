@@ -17,8 +17,8 @@ from sklearn.naive_bayes import GaussianNB
 import gdajax as gda
 from benchmarks.grid import make_data
 from benchmarks.harness import Table, measure, ms, ratio, require_close
+from experiments.data import REFERENCE
 from gdajax.select import best, loo_log_posterior
-from tests.support import REFERENCE
 
 ROWS, FEATURES, CLASSES = 10**5, 32, 5
 NUM_SPLITS = 10

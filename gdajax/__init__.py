@@ -1,9 +1,12 @@
 """Gaussian discriminant analysis as pure JAX functions."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from gdajax.covariance import LowRank
+from gdajax._base.origin import Origin
+from gdajax._base.pytree import pytree, static
+from gdajax._old_pickles import MovedClasses
 from gdajax.covariance.moments import Moments
 from gdajax.fitting.diagnosis import (
     Diagnosis,
@@ -18,17 +21,24 @@ from gdajax.fitting.regularizers import (
     OAS,
     Friedman,
     LedoitWolf,
+    LinearShrinkage,
     Regularizer,
     Ridge,
     ShrunkenCentroids,
 )
 from gdajax.fitting.stats import Stats, merge, merge_all, summarize
+from gdajax.kinds.base import Kind
+from gdajax.kinds.low_rank import LowRank
 from gdajax.models.base import Model
 from gdajax.models.construction import from_moments
 from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
+from gdajax.models.student import Student
 from gdajax.scoring.decisions import conditional_risk, decide
 from gdajax.scoring.fisher import FisherBasis, fisher_basis, project, reduce_rank
 from gdajax.scoring.geometry import Boundary, Ellipsoids, boundary, ellipsoids, transform, whiten
+from gdajax.scoring.imputation import impute
+from gdajax.scoring.mixtures import responsibilities
 from gdajax.scoring.sampling import sample, sample_features
 from gdajax.scoring.scores import (
     log_density,
@@ -52,11 +62,14 @@ __all__ = [
     "FisherBasis",
     "FormatError",
     "Friedman",
+    "Kind",
     "LedoitWolf",
+    "LinearShrinkage",
     "LowRank",
     "Mixture",
     "Model",
     "Moments",
+    "Origin",
     "Params",
     "PrecisionWarning",
     "Regularizer",
@@ -92,6 +105,7 @@ __all__ = [
     "predict",
     "predict_proba",
     "project",
+    "pytree",
     "reduce_rank",
     "responsibilities",
     "sample",
@@ -100,12 +114,15 @@ __all__ = [
     "select",
     "select_mixture",
     "simulate",
+    "static",
     "streaming",
     "summarize",
     "train",
     "transform",
     "whiten",
 ]
+
+sys.meta_path.append(MovedClasses())
 
 if TYPE_CHECKING:
     from gdajax import bayes, calibration, metrics, outliers, select, simulate, streaming, train
@@ -115,15 +132,11 @@ if TYPE_CHECKING:
     from gdajax.em import (
         CollapseWarning,
         ConvergenceWarning,
-        Mixture,
         fit_incomplete,
         fit_mixture,
         fit_student,
-        impute,
-        responsibilities,
         select_mixture,
     )
-    from gdajax.models.student import Student
     from gdajax.storage import FormatError, load, save
 else:
     # What is built on the core loads on first use. That keeps the import quick, and free of

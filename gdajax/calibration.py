@@ -11,21 +11,20 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    as_array,
+from gdajax._base.arrays import AnyArray, Data, float_type, hand_over
+from gdajax._base.checks import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    check_class_prior,
     check_count,
-    check_range,
-    float_type,
-    hand_over,
-    on_host,
+    check_representable,
 )
+from gdajax._base.faults import shows_nan, warn
+from gdajax._base.loop import iterate
 from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import divide, log, matmul, poison
-from gdajax.fitting.diagnosis import warn
+from gdajax._kernels.arithmetic import divide, log, matmul
 from gdajax.metrics import Scored, borrow_scores, check_scores, measure
-from gdajax.models.base import check_class_prior, normalise_prior
+from gdajax.models.base import normalise_prior
 
 __all__ = [
     "CalibrationInfo",
@@ -131,12 +130,9 @@ def apply_temperature(log_p: Data, temperature: Data) -> Float[Array, "... k"]:
         >>> print(jnp.exp(apply_temperature(np.log([0.9, 0.1]), 2.0)).round(2))
         [0.75 0.25]
     """
-    value = as_array(temperature, "temperature")
-    if value.ndim or (on_host(value) and not 0 < np.asarray(value) < np.inf):
-        raise ValueError(f"temperature must be one positive, finite number, not {temperature!r}.")
-    scores = _check_rank(log_p)
+    value, scores = POSITIVE.check(temperature, "temperature"), _check_rank(log_p)
     if isinstance(value, np.ndarray):
-        check_range(value, "temperature", float_type(scores))
+        check_representable(value, "temperature", float_type(scores))
     result: Array = _apply_temperature(scores, value)
     return result
 
@@ -145,7 +141,6 @@ def apply_temperature(log_p: Data, temperature: Data) -> Float[Array, "... k"]:
 def _apply_temperature(log_p: Array, temperature: Array) -> Array:
     log_p = log_p.astype(float_type(log_p))
     temperature, impossible = temperature.astype(log_p.dtype), log_p == -jnp.inf
-    temperature = poison(~((temperature > 0) & (temperature < jnp.inf)), temperature)
     scaled = jnp.where(impossible, -jnp.inf, jnp.where(impossible, 0, log_p) / temperature)
     return jax.nn.log_softmax(scaled)
 
@@ -219,14 +214,12 @@ def estimate_class_prior(
     scores = check_scores(log_p)
     if tolerance is None:
         tolerance = 4e-6 if float_type(scores) == np.float32 else 1e-9
-    if not is_traced(tolerance) and not tolerance >= 0:
-        raise ValueError(f"tolerance must not be negative, and is {tolerance}.")
-    extra = _prior(source_prior, scores.shape[1]), tolerance, check_count(max_steps, "max_steps")
-    unlabelled = np.zeros(len(scores), np.int32)
+    extra = _prior(source_prior, scores.shape[1]), NOT_NEGATIVE.check(tolerance, "tolerance")
+    unlabelled, steps = np.zeros(len(scores), np.int32), check_count(max_steps, "max_steps")
     prior, info = measure(
-        _estimate_prior, scores, unlabelled, weights, extra=extra, allow_nan=False
+        _estimate_prior, scores, unlabelled, weights, steps, extra=extra, allow_nan=False
     )
-    if not is_traced(prior, info) and jnp.isnan(prior).any():
+    if shows_nan(prior):
         raise ValueError("A row of log_p has all its probability in classes of source_prior 0.")
     _warn_unless_converged(
         info,
@@ -238,7 +231,7 @@ def estimate_class_prior(
 
 
 def _estimate_prior(
-    scored: Scored, source: Array, tolerance: Array, max_steps: Array
+    scored: Scored, source: Array, tolerance: Array, max_steps: int
 ) -> tuple[Array, CalibrationInfo]:
     source = normalise_prior(source, source != 0, scored.log_p.dtype)
     likelihoods = jax.nn.softmax(_log_likelihood_ratios(scored.log_p, source)).T
@@ -247,23 +240,21 @@ def _estimate_prior(
         # Of the mean log-likelihood. Its largest entry, less 1, bounds the gain that is left.
         return (likelihoods * divide(scored.shares, matmul(prior, likelihoods))[None]).sum(-1)
 
-    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(_: None, state: tuple[Array, Array]) -> tuple[Array, Array]:
         slopes = gradient(state[0])
         prior = state[0] * slopes
-        return prior / prior.sum(), slopes.max() / prior.sum() - 1, state[2] + 1
+        return prior / prior.sum(), slopes.max() / prior.sum() - 1
 
     def solve(_: Any, start: Array) -> tuple[Array, tuple[Array, Array]]:
-        state = start, jnp.full_like(start[0], jnp.inf), jnp.zeros_like(start[0])
-        prior, gain, steps = lax.while_loop(
-            lambda state: (state[1] > tolerance) & (state[2] < max_steps), step, state
-        )
-        return prior, (gain, steps)
+        state = start, jnp.full_like(start[0], jnp.inf)
+        (prior, gain), steps = iterate(step, lambda s: s[1] > tolerance, None, state, max_steps)
+        return prior, (gain, steps.astype(gain.dtype))
 
     def solve_tangent(linear: Any, target: Array) -> Array:
         solution: Array = jnp.linalg.solve(jax.jacfwd(linear)(target), target)
         return solution
 
-    # Derivatives come from the fixed point, since a loop of unknown length has no reverse mode.
+    # Derivatives come from the fixed point, which costs far less than going back through the steps.
     known = (source != 0).astype(source.dtype)
     start = lax.stop_gradient(known / known.sum()) + jnp.zeros_like(likelihoods[:, 0])
     prior, (gain, steps) = lax.custom_root(

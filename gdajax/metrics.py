@@ -21,7 +21,6 @@ from gdajax._base.arrays import (
     aligned,
     as_array,
     borrow,
-    check_count,
     column_names,
     first_index,
     float_type,
@@ -30,9 +29,10 @@ from gdajax._base.arrays import (
     on_host,
     rescaled,
 )
-from gdajax._base.pytree import is_traced
+from gdajax._base.checks import check_count
+from gdajax._base.faults import Faults
 from gdajax._base.rows import Rows, class_numbers
-from gdajax._kernels.arithmetic import divide, poison
+from gdajax._kernels.arithmetic import divide
 
 __all__ = [
     "Reliability",
@@ -132,12 +132,10 @@ def measure(
     if isinstance(labels, np.ndarray):
         labels = class_numbers(labels, rows.num_classes)  # JAX's own cast would wrap large labels.
     result: T
-    result, bad = _measure(hand_over(scores), labels, rows.weights, extra, metric, options)
-    if not is_traced(bad) and bad:
-        rows.check_values()
+    result, faults = _measure(hand_over(scores), labels, rows.weights, extra, metric, options)
+    if faults.found():
+        rows.check_not_empty()
         _check_log_probabilities(scores, rows.weights, allow_nan)
-        if rows.weights is not None and on_host(rows.weights) and not np.any(rows.weights):
-            raise ValueError("There are no rows to measure: every weight is 0.")
     return result
 
 
@@ -149,20 +147,16 @@ def _measure(
     extra: Any,
     metric: Callable[..., T],
     options: Any,
-) -> tuple[T, Array]:
+) -> tuple[T, Faults]:
     log_p = log_p.astype(float_type(log_p))
     weights = jnp.ones_like(log_p[:, 0]) if weights is None else weights.astype(log_p.dtype)
     live, labels = weights != 0, class_numbers(y, log_p.shape[1])
     log_p = jnp.where(live[:, None], log_p, 0)
     valid = (weights >= 0) & jnp.isfinite(weights) & ((labels >= 0) | ~live)
     valid &= (log_p <= LARGEST_LOG_PROBABILITY).all(-1) & (log_p > -jnp.inf).any(-1)
-    bad = ~(valid.all() & live.any())
+    faults = Faults.of({"A row cannot be measured.": ~(valid.all() & live.any())})
     scored = Scored(log_p, jnp.maximum(labels, 0), divide(weights, weights.sum()))
-
-    def spoil(leaf: Array) -> Array:
-        return poison(bad, leaf) if leaf.dtype.kind == "f" else jnp.where(bad, False, leaf)
-
-    return jax.tree.map(spoil, metric(scored, *extra, *options)), bad
+    return faults.spoil(metric(scored, *extra, *options)), faults
 
 
 def log_loss(log_p: Data, y: Data, *, weights: Data | None = None) -> Float[Array, ""]:

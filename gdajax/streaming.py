@@ -14,37 +14,21 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    as_array,
-    borrow,
-    check_count,
-    check_flag,
-    column_names,
-    float_type,
-    on_host,
-)
+from gdajax._base.arrays import AnyArray, Data, borrow, column_names, float_type
+from gdajax._base.checks import SHARE, check_count, check_flag
 from gdajax._base.origin import Origin
-from gdajax._kernels.arithmetic import divide, poison
-from gdajax.covariance import Kind, structure_of
-from gdajax.fitting.stats import Stats, merge, summarize
+from gdajax._kernels.arithmetic import divide
+from gdajax.fitting.stats import Stats, check_stats, merge, summarize
+from gdajax.kinds import KindLike, structure_of
 
 __all__ = ["empty", "forget", "grow", "update"]
-
-
-def _check_stats(stats: Stats) -> None:
-    if not isinstance(stats, Stats):
-        raise TypeError(f"Expected the Stats from summarize or empty, not {type(stats).__name__}.")
-    if stats.offsets.ndim != 2:
-        raise ValueError(f"{stats} has batch axes. Map over them with jax.vmap.")
 
 
 def empty(
     num_classes: int,
     num_features: int,
     *,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     dtype: DTypeLike = float,
 ) -> Stats:
@@ -82,10 +66,8 @@ def forget(stats: Stats, retention: Data) -> Stats:
         >>> forget(summarize([[0.0], [2.0], [7.0]], [0, 0, 1]), 0.5).counts.tolist()
         [1.0, 0.5]
     """
-    _check_stats(stats)
-    share = as_array(retention, "retention")
-    if share.ndim or (on_host(share) and not 0 <= np.asarray(share) <= 1):
-        raise ValueError(f"retention must be one number between 0 and 1, not {retention!r}.")
+    check_stats(stats, "forget")
+    share = SHARE.check(retention, "retention")
     if isinstance(share, np.ndarray) and share > 0:
         share = np.maximum(share, np.finfo(stats.offsets.dtype).tiny)  # Only 0 forgets everything.
     forgotten: Stats = _forget(stats, share)
@@ -99,7 +81,6 @@ def _forget(stats: Stats, retention: Array) -> Stats:
     least = float(np.finfo(retention.dtype).tiny) ** 0.5
     floors = jnp.minimum(1, divide(least, jax.lax.stop_gradient(stats.counts)))
     factors = jnp.where(retention == 0, 0, jnp.maximum(retention, floors))
-    factors = poison(~((retention >= 0) & (retention <= 1)), factors)
     return replace(
         stats,
         count_parts=stats.count_parts * factors[None],
@@ -127,7 +108,7 @@ def update(
         >>> update(stats, [[3.0]], [0], retention=0.5).means.tolist()
         [[2.0]]
     """
-    _check_stats(stats)
+    check_stats(stats, "update")
     (num_classes, width), order = stats.offsets.shape, stats.origin.column_order(column_names(x))
     rows = borrow(x, "x")
     if rows.shape[1:] != (width,):
@@ -155,7 +136,7 @@ def grow(stats: Stats, num_classes: int, *, positions: Data | None = None) -> St
         >>> grow(summarize([[0.0], [2.0], [7.0]], [0, 0, 1]), 4).counts.tolist()
         [2.0, 1.0, 0.0, 0.0]
     """
-    _check_stats(stats)
+    check_stats(stats, "grow")
     old = len(stats.offsets)
     count = check_count(num_classes, "num_classes", least=old)
     places: AnyArray = np.arange(old) if positions is None else np.array(positions)

@@ -1,18 +1,14 @@
 """Data, tolerances and a textbook implementation for the tests."""
 
 import os
-import warnings
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from scipy import special, stats
 
-import gdajax as gda
+from experiments.data import REFERENCE, load_reference
 from gdajax._kernels.split import splitting_pays
-
-REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 
 KINDS = [
     {"covariance": covariance, "shared": shared}
@@ -48,14 +44,7 @@ def reference(name):
         if os.environ.get("CI"):
             pytest.fail(message)
         pytest.skip(message)
-    with np.load(REFERENCE / f"{name}.npz") as file:
-        return dict(file)
-
-
-def base_data(seed=0, rows=40, width=3):
-    """Three classes, class k ~ N(2.5·e_k, I)."""
-    y = np.repeat(np.arange(3), rows)
-    return np.random.default_rng(seed).normal(size=(len(y), width)) + 2.5 * np.eye(3, width)[y], y
+    return load_reference(name)
 
 
 def random_data(seed=0, n=90, d=4, k=3):
@@ -67,12 +56,6 @@ def random_data(seed=0, n=90, d=4, k=3):
     for c in range(k):
         x[y == c] = x[y == c] @ (common + 0.4 * rng.normal(size=(d, d)) / d) + means[c]
     return x, y
-
-
-def fit_quietly(x, y, **options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", gda.FallbackWarning)
-        return gda.fit(x, y, **options)
 
 
 def textbook(x, y, covariance="full", shared=False, unbiased=True):

@@ -202,17 +202,6 @@ def float_type(array: AnyArray) -> np.dtype[Any]:
     return np.dtype(np.float32)
 
 
-def check_range(sizes: Any, name: str, dtype: np.dtype[Any]) -> None:
-    """Raise if a finite host value other than 0 would become 0 or infinite in the working type."""
-    sizes, limits = np.abs(np.asarray(sizes, np.float64)).ravel(), np.finfo(dtype)
-    lost = ((sizes > 0) & (sizes < limits.tiny)) | ((sizes > limits.max) & (sizes < np.inf))
-    if lost.any():
-        raise ValueError(
-            f"{name} reaches {sizes[lost][0]:.3g}, which is beyond the range of {dtype}. Rescale "
-            "it, or work in float64."
-        )
-
-
 def rescaled(weights: AnyArray) -> AnyArray:
     """Numbers of which only the ratios matter, brought near 1 if they are extreme host values."""
     if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f":
@@ -234,22 +223,6 @@ def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...] | None:
     if not mask.any():
         return None
     return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
-
-
-def check_flag(value: Any, name: str) -> bool:
-    """A static boolean option."""
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, and static under jit, not {value!r}.")
-    return bool(value)
-
-
-def check_count(value: Any, name: str, least: int = 1) -> int:
-    """A static whole number."""
-    if is_traced(value):
-        raise TypeError(f"{name} sets a shape, so it must be a Python integer, static under jit.")
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return int(value)
 
 
 def describe_column(column: int, names: Names) -> str:

@@ -21,7 +21,8 @@ from jax import Array
 from gdajax._base.pytree import pytree, static
 
 # The functions and classes of these packages are taken not to change.
-LIBRARIES = sys.stdlib_module_names | {"gdajax", "jax", "jaxlib", "numpy", "pandas", "scipy"}
+PACKAGES = {"gdajax", "jax", "jaxlib", "jaxtyping", "numpy", "pandas", "scipy"}
+LIBRARIES = sys.stdlib_module_names | PACKAGES
 
 
 def _in_library(module: Any) -> bool:

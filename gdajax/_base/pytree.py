@@ -19,7 +19,8 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Turn a class into a frozen dataclass and register it with JAX.
 
-    A class keeps a `__repr__` that it defines or inherits.
+    Its fields are leaves, unless they are marked `static()`. It keeps a `__repr__` that it
+    defines or inherits.
     """
     plain = cls.__repr__ is object.__repr__
     cls = dataclasses.dataclass(frozen=True, eq=False, repr=plain)(cls)
@@ -36,7 +37,9 @@ def pytree(cls: type[T]) -> type[T]:
         return list(zip(keys, children, strict=True)), values
 
     def unflatten(values: tuple[Any, ...], children: Iterable[Any]) -> T:
-        return cls(**dict(zip(parts + settings, (*children, *values), strict=True)))
+        node = object.__new__(cls)  # JAX may put anything in the leaves, so no check may run.
+        vars(node).update(zip(parts + settings, (*children, *values), strict=True))
+        return node
 
     # With `register_dataclass`, jax 0.10 finds the structures of two classes equal if their fields
     # match in number. Now and then, `jit` then runs the program of the wrong class.

@@ -1,8 +1,8 @@
 """Training rows: their checks, and their passage to the device in chunks."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +16,6 @@ from gdajax._base.arrays import (
     aligned,
     as_array,
     borrow,
-    check_count,
-    check_range,
     column_names,
     describe_column,
     first_index,
@@ -26,10 +24,15 @@ from gdajax._base.arrays import (
     numbering,
     on_host,
 )
+from gdajax._base.checks import check_count, check_representable
+from gdajax._base.chunks import chunk_length, spans
 from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.pytree import is_traced, pytree, static
-from gdajax._kernels.platforms import transfer_bytes
+from gdajax._kernels.devices import Axes, on_devices
 
+T = TypeVar("T")
+
+NO_ROWS = "There are no rows: x is empty, or every weight is 0."
 _ANY_LABELS = f"Labels must be whole numbers 0..K−1; {ESTIMATOR} takes labels of any type."
 
 # More classes than this, with under two rows each on average, are taken for row IDs.
@@ -78,9 +81,24 @@ class Chunk:
         """The arrays that have an entry for each row."""
         return self.x, self.y, self.weights
 
-    def with_rows(self, origin: Origin | None, rows: tuple[Array, Array, Array | None]) -> "Chunk":
-        """A chunk of the same classes and columns, for a part of `rows`."""
-        return Chunk(*rows, origin, None, self.num_classes, self.names)
+    def with_rows(self, rows: tuple[Array, Array, Array | None]) -> "Chunk":
+        """The same chunk with other `rows`."""
+        return replace(self, x=rows[0], y=rows[1], weights=rows[2])
+
+    def on_devices(
+        self,
+        function: Callable[[Any, "Chunk", Axes], T],
+        fixed: Any,
+        axis_name: Hashable | None = None,
+        *,
+        reduces: bool = True,
+    ) -> T:
+        """`function(fixed, chunk, axes)` for each device's rows, as in `devices.on_devices`."""
+
+        def local(both: Any, rows: Any, axes: Axes) -> T:
+            return function(both[0], replace(self.with_rows(rows), origin=both[1]), axes)
+
+        return on_devices(local, (fixed, self.origin), self.rows, axis_name, reduces=reduces)
 
     def features(self, origin: Origin) -> Array:
         """The rows as offsets from `origin`."""
@@ -166,14 +184,19 @@ class Rows:
     def dtype(self) -> np.dtype[Any]:
         return float_type(self.x)
 
+    def check_not_empty(self) -> None:
+        """`check_values`, and raise if every weight is 0."""
+        self.check_values()
+        if self.weights is not None and on_host(self.weights) and not np.any(self.weights):
+            raise ValueError(NO_ROWS)
+
     def whole(self) -> Chunk:
         """All the rows as one chunk."""
         return self._chunk(slice(None), None)
 
     def chunk_size(self, least_bytes: int = 0) -> int:
         """The number of rows in each of `chunks`."""
-        total, row_bytes = len(self.x), self.x.shape[1] * self.dtype.itemsize
-        size = max(1, max(transfer_bytes(), least_bytes) // row_bytes)
+        total, size = len(self.x), chunk_length(self.x.shape[1] * self.dtype.itemsize, least_bytes)
         whole = total <= 2 * size or isinstance(self.x, Array) or is_traced(self.y, self.weights)
         return total if whole else size
 
@@ -186,10 +209,7 @@ class Rows:
         # The host slices for free, and a device would compile for each position.
         weights = None if self.weights is None else np.asarray(self.weights)
         rows = Rows(self.x, np.asarray(self.y), weights, self.num_classes, self.names)
-        for start in range(0, total - size + 1, size):
-            yield rows._chunk(slice(start, start + size), None)
-        if total % size:
-            yield rows._chunk(slice(total - size, total), size - total % size)
+        yield from (rows._chunk(part, repeats or None) for part, repeats in spans(total, size))
 
     def _chunk(self, part: slice, repeats: int | None) -> Chunk:
         arrays: Any = self.x, self.y, self.weights
@@ -267,7 +287,7 @@ def _within_range(
     if not 0 < largest < np.inf:
         return y, weights
     if largest * len(cells) > float(limits.max):
-        check_range([largest, cells.sum(dtype=np.float64)], "The total weight", dtype)
+        check_representable([largest, cells.sum(dtype=np.float64)], "The total weight", dtype)
     floor = largest * faintest
     if y.ndim == 2:
         heaviest = cells.max(0).astype(np.float64)
@@ -278,10 +298,10 @@ def _within_range(
         labels, heaviest = class_numbers(np.asarray(y), num_classes), np.zeros(num_classes + 1)
         np.maximum.at(heaviest, labels, cells)
     else:
-        check_range(cells, "A weight", dtype)
+        check_representable(cells, "A weight", dtype)
         return y, weights
     faint = (heaviest > 0) & (heaviest < floor)
-    check_range(np.where(faint, floor, heaviest), "A class's weight", dtype)
+    check_representable(np.where(faint, floor, heaviest), "A class's weight", dtype)
     if not faint.any():
         return y, weights
     old, new = np.where(faint, heaviest, 1), np.where(faint, floor, 1)

@@ -89,13 +89,19 @@ def take(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def repeated(tree: T, count: int) -> T:
+    """Each entry of the leading axis several times in a row, so that there are `count`."""
+    longer: T = jax.tree.map(lambda a: jnp.repeat(a, count // len(a), 0), tree)
+    return longer
+
+
 def select(condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees of one structure."""
     chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
     return chosen
 
 
-def poison(bad: Array, tree: T) -> T:
+def nan_if(bad: Array, tree: T) -> T:
     """The pytree, with NaN in every leaf if `bad`."""
     marked: T = jax.tree.map(lambda leaf: jnp.where(bad, jnp.nan, leaf), tree)
     return marked

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from gdajax._base.pytree import is_traced
 from gdajax._kernels.loops import count_rows, even_chunks, map_each_row, map_rows
 from gdajax._kernels.platforms import ACCELERATOR, CPU
 
@@ -49,15 +48,15 @@ def map_batches(function: Callable[..., T], items: tuple[Any, ...]) -> T:
         return jax.vmap(function)(*items)
     traced = jax.make_jaxpr(function)(*one)
     cost = _largest_in(traced)
-    if is_traced(traced.consts):
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         # The loop that slices in place takes no function that closes over a traced value.
         return map_each_row(lambda item: function(*item), items, cost)
     return map_rows(lambda _: lambda batch: jax.vmap(function)(*batch), None, items, cost)
 
 
-def batch_size_for(cost: int, count: int, platform: str) -> int:
+def batch_size_for(cost: int, count: int, device: Any) -> int:
     """How many of `count` items to take at a time. It does not depend on the number of devices."""
-    tuning = CPU if platform == "cpu" else ACCELERATOR
+    tuning = CPU if device.platform == "cpu" else ACCELERATOR
     most = min(tuning.chunk // cost, max(-(-count // LEAST_BATCHES), NARROW_BATCH))
     return even_chunks(count, most)[1]
 

@@ -3,8 +3,8 @@
 A block holds its rows as columns, so that work on each row vectorises whatever the width.
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,19 +19,11 @@ from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import CPU, Tuning, tuned
 
 T = TypeVar("T")
-Axes: TypeAlias = tuple[Hashable, ...]
-"""The named axes over which the rows are divided; empty on one device."""
 
 # A long block would round its sums too coarsely, and leave the cache.
 SHORTEST_BLOCK, LONGEST_BLOCK = 16, 512
 # A chunk is skipped only as a whole, so those that may be skipped are this many times shorter.
 SKIPPING = 8
-
-
-def total(tree: T, axes: Axes) -> T:
-    """The sum over the devices."""
-    summed: T = lax.psum(tree, axes) if axes else tree
-    return summed
 
 
 class Blocks(NamedTuple):

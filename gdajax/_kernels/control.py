@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -13,23 +14,23 @@ T = TypeVar("T")
 
 
 @custom_vmap
-def any_lane(flag: Array) -> Array:
+def any_in_batch(flag: Array) -> Array:
     """`flag.any()`, taken over every enclosing `vmap` as well."""
     return flag.any()
 
 
-@any_lane.def_vmap
-def _any_lane_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
-    return any_lane(flag), False
+@any_in_batch.def_vmap
+def _any_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_in_batch(flag), False
 
 
 def branch(needed: Array, general: Callable[[], T], shortcut: Callable[[], T]) -> T:
-    """Run `general` if any lane needs it, else `shortcut`.
+    """Run `general` if any member of a `vmap` batch needs it, else `shortcut`.
 
     `vmap` turns a plain `cond` into both branches. Here it runs one, so `general` must also be
-    right for the lanes that did not need it.
+    right for the members that did not need it.
     """
-    result: T = lax.cond(any_lane(needed), *typed_alike(general, shortcut))
+    result: T = lax.cond(any_in_batch(needed), *typed_alike(general, shortcut))
     return result
 
 
@@ -58,3 +59,17 @@ def with_derivative(fast: Callable[..., T], smooth: Callable[..., T]) -> Callabl
 
 def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+
+
+def in_two_attempts(
+    needed: Callable[[T, Array], Array], attempt: Callable[[T, Array], T], start: T
+) -> T:
+    """`state = attempt(state, first)` up to twice, each time if `needed(state, first)`.
+
+    As a loop, the attempt is compiled once.
+    """
+
+    def step(state: T, first: Array) -> tuple[T, None]:
+        return branch(needed(state, first), lambda: attempt(state, first), lambda: state), None
+
+    return lax.scan(step, start, jnp.array([True, False]))[0]

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,14 @@ from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
 T = TypeVar("T")
+Axes: TypeAlias = tuple[Hashable, ...]
+"""The named axes over which the rows are divided; empty on one device."""
+
+
+def total(tree: T, axes: Axes) -> T:
+    """The sum over the devices."""
+    summed: T = lax.psum(tree, axes) if axes else tree
+    return summed
 
 
 def varying_like(tree: T, like: Any) -> T:
@@ -62,29 +70,8 @@ def gathered(tree: T) -> T:
     return whole
 
 
-class RowLayout(NamedTuple):
-    """The mesh axes that divide the rows."""
-
-    mesh: Any
-    axes: tuple[str, ...]
-
-    def run(self, function: Callable[[Any, Any], T], fixed: Any, rows: Any, *, reduces: bool) -> T:
-        """`function(fixed, local rows)` on each device: one result in all, or one for each row."""
-        by_row, whole = PartitionSpec(self.axes), PartitionSpec()
-        if set(self.axes) <= set(self.mesh.explicit_axes):
-            rows = jax.reshard(rows, jax.NamedSharding(self.mesh, by_row))
-        result: T = jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=(whole, by_row),
-            out_specs=whole if reduces else by_row,
-            axis_names=set(self.axes),
-        )(fixed, rows)
-        return result
-
-
-def row_layout(x: Array) -> RowLayout | None:
-    """How the leading axis of `x` is spread, or None if it is not.
+def row_axes(x: Array) -> tuple[str, ...]:
+    """The mesh axes over which the leading axis of `x` is spread.
 
     A trace knows an Auto mesh but not what it divides, so the rows are taken to span all of it.
     """
@@ -96,9 +83,36 @@ def row_layout(x: Array) -> RowLayout | None:
     else:
         axes = named if isinstance(named, tuple) else (named,)
     devices = math.prod(mesh.shape[name] for name in axes)
-    if (named is None and devices == 1) or len(x) % devices:
-        return None
-    return RowLayout(mesh, axes)
+    return () if (named is None and devices == 1) or len(x) % devices else axes
+
+
+def on_devices(
+    function: Callable[[Any, Any, Axes], T],
+    fixed: Any,
+    rows: tuple[Any, ...],
+    axis_name: Hashable | None = None,
+    *,
+    reduces: bool,
+) -> T:
+    """`function(fixed, local rows, axes)` on each device that holds rows of `rows[0]`.
+
+    If it `reduces`, it combines its results over `axes`, which include the user's `axis_name`.
+    Otherwise it gives a result for each row.
+    """
+    named = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    if not (axes := row_axes(rows[0])):
+        return function(fixed, rows, named)
+    mesh, by_row, whole = jax.typeof(rows[0]).sharding.mesh, PartitionSpec(axes), PartitionSpec()
+    if set(axes) <= set(mesh.explicit_axes):
+        rows = jax.reshard(rows, jax.NamedSharding(mesh, by_row))
+    result: T = jax.shard_map(
+        lambda fixed, rows: function(fixed, rows, axes + named),
+        mesh=mesh,
+        in_specs=(whole, by_row),
+        out_specs=whole if reduces else by_row,
+        axis_names=set(axes),
+    )(fixed, rows)
+    return result
 
 
 def from_first(flag: Array, tree: T, axis_name: Any) -> T:

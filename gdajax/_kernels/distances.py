@@ -4,15 +4,18 @@ Each function does the work that depends on the model alone, and returns a funct
 of rows `(n, d)` to `(n, K)`.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import matmul, take
 from gdajax._kernels.control import branch
-from gdajax._kernels.loops import map_each_row
+from gdajax._kernels.loops import in_aligned_parts, map_each_row, map_rows
+from gdajax._kernels.platforms import CPU, Tuning, tuned
 
 Scorer = Callable[[Array], Array]
 
@@ -130,3 +133,31 @@ def linear_distances(solve: Callable[[Array], Array], means: Array) -> Scorer:
         return map_each_row(one_row, (x, linear(x - centre).argmin(-1)), means.size)
 
     return lambda x: branch(linear.cancels, lambda: from_nearest(x), lambda: linear(x - centre))
+
+
+def by_polynomial(
+    prepare: Callable[[Any], Scorer], fixed: Any, form: Polynomial, x: Array, cost: int
+) -> Array:
+    """`prepare(fixed)(form(x))` for many rows, which are used as they lie, without a copy."""
+
+    def for_chunks(both: tuple[Polynomial, Any]) -> Scorer:
+        finish = prepare(both[1])
+        # Terms that are fused with the slicing of a chunk would not vectorise.
+        return lambda rows: finish(both[0].by_products(rows))
+
+    def is_modest(tuning: Tuning, width: int) -> bool:
+        return len(x) * width <= 8 * tuning.chunk
+
+    def kernel(tuning: Tuning, x: Array) -> Array:
+        # One product of all the rows spares the copies that a loop over chunks makes.
+        if is_modest(tuning, len(form.constants)):
+            finish = prepare(fixed)
+            if form.term_by_term:
+                return in_aligned_parts(lambda rows: finish(form(rows)), x)
+            if form.squares is None or (tuning.accelerated and is_modest(tuning, x.shape[1])):
+                return in_aligned_parts(finish, form(x))
+        results: Array = in_chunks((form, fixed), x)
+        return results
+
+    in_chunks = jax.jit(functools.partial(map_rows, for_chunks, cost=cost))
+    return kernel(CPU, x) if is_modest(CPU, len(form.constants)) else tuned(kernel, x)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.arithmetic import divide, einsum, take
-from gdajax._kernels.blocks import Axes, Blocks, class_totals, total
+from gdajax._kernels.blocks import Blocks, class_totals
 from gdajax._kernels.by_class import indicators
-from gdajax._kernels.devices import from_first, varying_like
+from gdajax._kernels.devices import Axes, from_first, total, varying_like
 
 TRIALS = 3
 LLOYD_STEPS = 10

@@ -48,6 +48,11 @@ def even_chunks(num_rows: int, most: int) -> tuple[int, int]:
     return -(-num_rows // size), size
 
 
+def cached_chunks(num_rows: int, cost: int, least: int = 1) -> tuple[int, int]:
+    """`even_chunks` that stay in a CPU's cache, at `cost` elements a row, on every platform."""
+    return even_chunks(num_rows, max(CPU.chunk // cost, least))
+
+
 def in_aligned_parts(function: Callable[[Array], Array], rows: Array) -> Array:
     """A row-wise function of `(n, width)`, with the last few rows taken apart from the rest.
 
@@ -129,14 +134,6 @@ def in_small_batches(routine: Callable[[Array], Array], matrices: Array) -> Arra
     return results
 
 
-def suits_one_product(tuning: Tuning, x: Array, width: int) -> bool:
-    """Whether a product of all the rows with `width` columns is a modest buffer.
-
-    One product spares the copies that a loop over chunks makes.
-    """
-    return len(x) * width <= 8 * tuning.chunk
-
-
 def is_one_chunk(num_rows: int, cost: int) -> bool:
     """Whether so many rows, at `cost` array elements each, are one chunk on every platform."""
     return num_rows * cost <= CPU.chunk or num_rows == 1
@@ -192,14 +189,14 @@ def _chunked_batches(function: Callable[..., T], cost: int) -> Callable[..., T]:
 
 
 @custom_vmap
-def _true_in_every_lane(arguments: Any) -> Array:
+def _mapped_true(arguments: Any) -> Array:
     """True, with the axis of every `vmap` that maps one of the arguments."""
     return jnp.asarray(True)
 
 
-@_true_in_every_lane.def_vmap
-def _true_in_every_lane_batched(size: int, batched: Any, arguments: Any) -> tuple[Array, bool]:
-    return jnp.broadcast_to(_true_in_every_lane(arguments), (size,)), True
+@_mapped_true.def_vmap
+def _mapped_true_batched(size: int, batched: Any, arguments: Any) -> tuple[Array, bool]:
+    return jnp.broadcast_to(_mapped_true(arguments), (size,)), True
 
 
 def batched_in_cache(function: Callable[..., T], cost: int) -> Callable[..., T]:
@@ -212,7 +209,7 @@ def batched_in_cache(function: Callable[..., T], cost: int) -> Callable[..., T]:
 
     def smooth(*arguments: Any) -> Any:
         # The chunked form maps every result, and under jit its derivative must have that type too.
-        mapped = _true_in_every_lane(lax.stop_gradient(arguments))
+        mapped = _mapped_true(lax.stop_gradient(arguments))
         return jax.tree.map(lambda leaf: jnp.where(mapped, leaf, leaf), function(*arguments))
 
     return with_derivative(_chunked_batches(function, max(cost, 1)), smooth)
@@ -270,7 +267,7 @@ def sum_rows(function: Callable[[Any, Any, Array], T], fixed: Any, rows: Any, mo
     return with_derivative(in_place, stacked)(fixed, rows)
 
 
-def fold_stretches(
+def fold_segments(
     function: Callable[[Any, Any], T],
     combine: Callable[[T, T], T],
     fixed: Any,
@@ -281,19 +278,19 @@ def fold_stretches(
 ) -> T:
     """`function(fixed, rows)`, for a function that keeps a few numbers for every row.
 
-    Very many rows, of `cost` elements each, go in stretches of at least `least`, whose results
-    are combined. Memory then stays flat, at the price of copying each stretch. An accelerator
+    Very many rows, of `cost` elements each, go in segments of at least `least`, whose results
+    are combined. Memory then stays flat, at the price of copying each segment. An accelerator
     pays that only for narrow rows, or if the function `converts` them and so copies them anyway.
     """
     num_rows = count_rows(rows)
     if num_rows <= max(CPU.chunk, 2 * least):
         return function(fixed, rows)
 
-    def in_stretches(tuning: Tuning, fixed: Any, rows: Any) -> T:
+    def in_segments(tuning: Tuning, fixed: Any, rows: Any) -> T:
         count = -(-num_rows // max(4 * tuning.chunk // max(cost, 8), least))
         if count == 1 or (tuning.accelerated and cost > NARROW and not converts):
             return function(fixed, rows)
-        # A few leading rows start the fold, and leave equal stretches.
+        # A few leading rows start the fold, and leave equal segments.
         size = (num_rows - 1) // count
         lead = num_rows - count * size
 
@@ -303,4 +300,4 @@ def fold_stretches(
         total: T = lax.fori_loop(0, count, step, function(fixed, _slice(rows, 0, lead)))
         return total
 
-    return with_derivative(functools.partial(tuned, in_stretches), function)(fixed, rows)
+    return with_derivative(functools.partial(tuned, in_segments), function)(fixed, rows)

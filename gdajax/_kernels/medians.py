@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.blocks import Axes, total
-from gdajax._kernels.devices import varying_like
+from gdajax._kernels.devices import Axes, total, varying_like
 
 
 def column_medians(x: Array, weights: Array, axes: Axes) -> Array:

@@ -20,7 +20,7 @@ from gdajax._kernels.by_class import (
     partial_totals,
     sample_by_class,
 )
-from gdajax._kernels.control import branch
+from gdajax._kernels.control import in_two_attempts
 from gdajax._kernels.loops import zeros_of
 from gdajax._kernels.platforms import CPU, Tuning, tuned
 from gdajax._kernels.row_products import LONGEST_PRODUCT
@@ -178,13 +178,11 @@ def _class_moments(
         return ClassMoments(count_parts, mean_weight, *sums_about(pivots)[:3])
     pivots = _sample_means(tuning, *lax.stop_gradient((x, labels, weights)), num_classes)
 
-    def attempt(state: tuple[Array, ...], first: Array) -> tuple[tuple[Array, ...], None]:
-        moved = lax.stop_gradient(jnp.where(first, pivots, state[0] + state[1]))
-        return branch(first | state[3], lambda: sums_about(moved), lambda: state), None
+    def attempt(state: tuple[Array, ...], first: Array) -> tuple[Array, ...]:
+        return sums_about(lax.stop_gradient(jnp.where(first, pivots, state[0] + state[1])))
 
-    # A scan of two attempts compiles the pass once.
     start = zeros_of(sums_about, pivots, like=(x, labels, weights))
-    state, _ = lax.scan(attempt, start, jnp.array([True, False]))
+    state = in_two_attempts(lambda state, first: first | state[3], attempt, start)
     return ClassMoments(count_parts, mean_weight, *state[:3])
 
 

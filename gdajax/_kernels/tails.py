@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels.devices import varying_like
-from gdajax.models.student import log_gamma_height
+from gdajax._kernels.gamma import log_gamma_height
 
 # So many degrees of freedom in the denominator give χ²/df to the last digit, and do not overflow.
 ENDLESS = 1e20

@@ -16,12 +16,14 @@ from jax import Array
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data
+from gdajax._base.checks import PROPER_SHARE, check_class_prior
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced, pytree
+from gdajax._base.pytree import pytree
+from gdajax._kernels.arithmetic import nan_if
 from gdajax._kernels.distances import Scorer
-from gdajax.models.base import Model, check_class_prior
+from gdajax.models.base import Model
+from gdajax.models.discriminant import discriminants
 from gdajax.scoring.evaluation import Prepare, evaluate
-from gdajax.scoring.scores import joint_scorer
 
 
 class Predictive(NamedTuple):
@@ -69,7 +71,7 @@ class Ensemble(Model):
     def each(self, x: Array, class_prior: Array | None, relative: bool) -> Float[Array, "s n k"]:
         def scores(member: Model) -> Array:
             rows = member.origin.rebase(x, self.origin)
-            return joint_scorer(member, class_prior, relative)(rows)
+            return discriminants(member, class_prior, relative)(rows)
 
         return jax.vmap(scores)(self.members)
 
@@ -137,7 +139,7 @@ def _average(scores: Array, _: None) -> Array:
 def _quantiles(scores: Array, mass: Array) -> Array:
     levels = jnp.stack([1 - mass, 1 + mass]).astype(scores.dtype) / 2
     bounds = jnp.quantile(jax.nn.softmax(scores), levels, axis=0)
-    return jnp.moveaxis(jnp.where((mass > 0) & (mass < 1), bounds, jnp.nan), 0, -1)
+    return jnp.moveaxis(nan_if(jnp.isnan(mass), bounds), 0, -1)
 
 
 def _entropy(logs: Array) -> Array:
@@ -194,9 +196,9 @@ def credible_interval(
     class_prior: Data | None = None,
 ) -> Interval:
     """Equal-tailed intervals that hold this share of the draws of each class probability."""
-    if np.ndim(mass) or not (is_traced(mass) or 0 < mass < 1):
-        raise ValueError(f"mass must be one number between 0 and 1, not {mass!r}.")
-    bounds = _over_draws(_interval, draws, x, observed, class_prior, mass)
+    bounds = _over_draws(
+        _interval, draws, x, observed, class_prior, PROPER_SHARE.check(mass, "mass")
+    )
     return Interval(bounds[..., 0], bounds[..., 1])
 
 

@@ -9,17 +9,16 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from gdajax import sampling
-from gdajax._base.arrays import check_count
-from gdajax._base.checks import check_memory
+from gdajax._base.checks import check_count, check_memory
 from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import poison
+from gdajax._kernels.arithmetic import nan_if
 from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
-from gdajax.fitting.stats import by_group
+from gdajax.covariance.moments import by_group
 from gdajax.models.base import check_model
 from gdajax.models.gaussian import Params
 from gdajax.models.student import log_mean_square
+from gdajax.scoring import sampling
 
 
 def group_df(posterior: Posterior) -> Float[Array, " g"]:
@@ -106,7 +105,7 @@ def mean(posterior: Posterior) -> Params:
 def _mean(posterior: Posterior) -> Params:
     params, df = posterior.params, group_df(posterior)
     factor = family_of(params.kind).scaled(params.factor, df / (df - 2))
-    factor, shares = poison((df <= 2).any(), (factor, params.class_prior))
+    factor, shares = nan_if((df <= 2).any(), (factor, params.class_prior))
     return replace(params, factor=factor, class_prior=shares)
 
 

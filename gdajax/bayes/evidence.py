@@ -8,14 +8,14 @@ from jax.scipy.special import xlogy
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data, as_array
+from gdajax._kernels.gamma import log_gamma_ratio
 from gdajax.bayes.draws import group_df
 from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Jeffreys, Prior
 from gdajax.bayes.updating import fit
-from gdajax.fitting.stats import by_group
+from gdajax.covariance.moments import by_group
 from gdajax.models.base import check_model
-from gdajax.models.student import log_gamma_ratio
 
 
 def log_evidence(posterior: Posterior) -> Float[Array, ""]:

@@ -16,7 +16,8 @@ from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import matmul
 from gdajax._kernels.distances import Scorer
-from gdajax.covariance import Factor, Kind, Support
+from gdajax.covariance import Factor, Support
+from gdajax.kinds import KindLike, kind_of
 from gdajax.models.gaussian import Params
 from gdajax.models.student import log_constant, log_kernel, log_mean_square, student_scorer
 
@@ -97,16 +98,14 @@ class OneForEachColumn(InverseGammas):
         return width
 
     def scorer(self, params: Params, df: Array, spread: Array, *, relative: bool) -> Scorer:
-        width, log_det = params.factor.support.size, params.factor.log_det()
-        if relative:
-            log_det -= lax.stop_gradient(log_det.min())
+        width, log_det = params.factor.support.size, params.gaussians.log_dets(relative=relative)
         constants = width * log_constant(jnp.log(spread), df, 1) - log_det / 2
 
         def scores(x: Array) -> Array:
             squares = params.factor.whiten(x[None] - params.offsets[:, None]) ** 2
             terms = log_kernel(squares / spread[:, None, None], df[:, None, None], 1)
             own = constants[None] + terms.sum(-1).T
-            return own if relative else own - 0.5 * params.penalty(x)
+            return own if relative else own - 0.5 * params.gaussians.penalty(x)
 
         return scores
 
@@ -126,11 +125,6 @@ _FAMILIES = {
 }
 
 
-def family_of(kind: Kind) -> Family:
+def family_of(kind: KindLike) -> Family:
     """The conjugate family of a covariance structure."""
-    if not isinstance(kind, str) or kind not in _FAMILIES:
-        raise ValueError(
-            f"A Bayesian fit takes covariance='full', 'diagonal' or 'spherical', not {kind!r}. For "
-            "one covariance common to all classes, pass shared=True."
-        )
-    return _FAMILIES[kind]
+    return _FAMILIES[kind_of(kind, "bayes").statistics]

@@ -8,16 +8,17 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, aligned, check_range, column_names, on_host
+from gdajax._base.arrays import Data, aligned, column_names, on_host
+from gdajax._base.checks import check_representable
 from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import all_finite, divide
 from gdajax.bayes.families import family_of
 from gdajax.covariance import StoredCovariance, Support
 from gdajax.covariance.base import TIGHT
 from gdajax.covariance.dependence import SEPARATING_SCALE, Columns
-from gdajax.covariance.moments import Moments
+from gdajax.covariance.moments import Moments, by_group
 from gdajax.fitting.repair import judged_columns
-from gdajax.fitting.stats import Stats, by_group
+from gdajax.fitting.stats import Stats
 
 
 @pytree
@@ -126,7 +127,7 @@ def check_prior(prior: Prior | Jeffreys | None, stats: Stats) -> Prior | Jeffrey
                 raise ValueError(f"The prior's {name} must be {wanted}, not {values}.")
             sizes = np.abs(values).max() if signed else values
             if name != "mean":
-                check_range(sizes, f"The prior's {name}", stats.offsets.dtype)
+                check_representable(sizes, f"The prior's {name}", stats.offsets.dtype)
         if name == "mean":
             xp: Any = np if isinstance(array, np.ndarray) else jnp
             array = stats.origin.centre(xp.broadcast_to(array, stats.offsets.shape))
@@ -134,7 +135,7 @@ def check_prior(prior: Prior | Jeffreys | None, stats: Stats) -> Prior | Jeffrey
     return replace(prior, **arrays)
 
 
-def needs_rows(prior: Prior | Jeffreys) -> bool:
+def scales_from_rows(prior: Prior | Jeffreys) -> bool:
     """Whether the prior makes no sense without data."""
     if isinstance(prior, Jeffreys):
         return True
@@ -153,7 +154,7 @@ def pooled_variances(moments: Moments) -> Float[Array, " d"]:
 
 def _columns(stats: Stats, search: bool) -> tuple[Columns, Array]:
     """The verdict on the columns, and whether a search that was skipped is needed."""
-    moments, nothing = Moments.of(lax.stop_gradient(stats), unbiased=True), jnp.asarray(False)
+    moments, nothing = lax.stop_gradient(stats).moments(unbiased=True), jnp.asarray(False)
     if search or not stats.covariance.correlated:
         return judged_columns(moments, stats.origin), nothing
     pooled = moments.pooled()
@@ -203,7 +204,7 @@ def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> Resolved:
         flat = Conjugate(jnp.zeros_like(stats.offsets), 0 * ones, zero, df, 0 * ones, support)
         return Resolved(flat, nothing, unsure, columns.lost)
 
-    moments = Moments.of(stats, unbiased=True)
+    moments = stats.moments(unbiased=True)
     strength = jnp.maximum(support.size, 1) / cells if prior.strength is None else prior.strength
     strength = jnp.broadcast_to(strength, (groups,))
     centre = moments.centre()[None]

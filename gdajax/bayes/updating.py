@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import Data, as_array, check_count, check_flag
+from gdajax._base.arrays import Data, as_array
+from gdajax._base.checks import check_class_prior, check_count, check_flag
+from gdajax._base.faults import Faults, shows_nan
 from gdajax._base.pytree import is_traced
 from gdajax._base.rows import Rows
-from gdajax._kernels.arithmetic import all_finite, divide, poison, select
+from gdajax._kernels.arithmetic import all_finite, divide, nan_if, select
 from gdajax._kernels.cholesky import is_ill_conditioned
 from gdajax._kernels.control import branch
 from gdajax.bayes.families import family_of
@@ -25,31 +27,40 @@ from gdajax.bayes.priors import (
     Resolved,
     check_prior,
     drops_columns,
-    needs_rows,
     resolve,
+    scales_from_rows,
 )
-from gdajax.covariance import Kind
-from gdajax.covariance.moments import Moments
+from gdajax.covariance.moments import by_group
 from gdajax.fitting.diagnosis import warn_of_lost_columns
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.ranges import out_of_range, small_columns
-from gdajax.fitting.sharpening import Source, on_need
-from gdajax.fitting.stats import Stats, by_group, merge, summarize_rows
-from gdajax.models.base import check_class_prior, check_model, normalise_prior
+from gdajax.fitting.sharpening import Source, with_roots_on_need
+from gdajax.fitting.stats import Stats, check_stats, merge, summarize_rows
+from gdajax.kinds import KindLike
+from gdajax.models.base import check_model, normalise_prior
 from gdajax.models.gaussian import Params
 from gdajax.scoring.evaluation import borrowed_rows
 
-
-class Faults(NamedTuple):
-    """Why a posterior is NaN."""
-
-    stats: Array
-    no_rows: Array
-    prior: Array
-    improper: Array
-    """`(K,)`."""
-    singular: Array
-    """`(G,)`."""
+_NO_ROWS = (
+    "There are no rows to scale the prior from: x is empty, or every weight is 0. Give a Prior its "
+    "own mean, scale and mean_strength."
+)
+_BAD_PRIOR = (
+    "The prior is not proper: its scale must be symmetric and positive definite, its df above "
+    "d − 1 for full covariances, and its other numbers positive."
+)
+_FEW_ROWS = (
+    "Under Jeffreys() the posterior is improper: class {at} has {rows}. The default prior is "
+    "proper."
+)
+_SINGULAR_SCATTER = (
+    "Under Jeffreys() the posterior is improper. {scatter} is singular: a column is constant or "
+    "dependent on others within it. The default prior is proper."
+)
+_SINGULAR_POSTERIOR = (
+    "{scatter} is singular in {dtype}, even with the prior's added. Raise the prior's strength, "
+    "remove dependent columns, or work in float64."
+)
 
 
 class Outcome(NamedTuple):
@@ -65,7 +76,7 @@ def fit(
     *,
     prior: Prior | Jeffreys | None = None,
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     class_prior: Data | None = None,
     weights: Data | None = None,
@@ -111,10 +122,7 @@ def from_stats(
     stats: Stats, *, prior: Prior | Jeffreys | None = None, class_prior: Data | None = None
 ) -> Posterior:
     """`bayes.fit` for rows that `summarize` and `merge` have reduced."""
-    if not isinstance(stats, Stats):
-        raise TypeError(f"from_stats takes the Stats from summarize, not {type(stats).__name__}.")
-    if stats.offsets.ndim != 2:
-        raise ValueError(f"{stats} has batch axes. Use jax.vmap(from_stats), or merge_all first.")
+    check_stats(stats, "from_stats")
     return posterior_of(stats, prior, class_prior, lambda: None)
 
 
@@ -123,7 +131,7 @@ def from_prior(
     *,
     num_classes: int,
     num_features: int,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     class_prior: Data | None = None,
 ) -> Posterior:
@@ -137,7 +145,7 @@ def from_prior(
         >>> update(start, [[4.0]], [1]).means.tolist()
         [[0.0], [2.0]]
     """
-    if not isinstance(prior, Prior) or needs_rows(prior):
+    if not isinstance(prior, Prior) or scales_from_rows(prior):
         raise ValueError(
             "Without rows, the prior must be a Prior with its own mean, scale and mean_strength."
         )
@@ -204,7 +212,7 @@ def posterior_of(
     """The posterior of statistics, with their `rows` if at hand. Eagerly, a bad value raises."""
     family_of(stats.kind)
     known = check_class_prior(class_prior, stats.offsets.shape[0])
-    if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
+    if shows_nan(stats.count_parts):
         check_rows()
     run = functools.partial(_fit, stats, check_prior(prior, stats), known)
     return _checked(run, stats, check_rows, rows, axis_name)
@@ -217,48 +225,19 @@ def _checked(
     rows: Rows | None = None,
     axis_name: Hashable | None = None,
 ) -> Posterior:
-    posterior, faults, lost = on_need(run, stats, rows, axis_name, traced=is_traced(run.args))
-    if is_traced(faults):
-        return posterior
-    faults, lost = jax.device_get((faults, lost))
-    if any(fault.any() for fault in faults):
-        check_rows()
-        raise ValueError(_failure(faults, stats, isinstance(posterior.stated, Jeffreys)))
-    if lost.any():
-        warn_of_lost_columns(lost, posterior.params)
-    return posterior
-
-
-def _failure(faults: Faults, stats: Stats, flat: bool) -> str:
-    dtype, counts = stats.offsets.dtype, np.asarray(stats.counts)
-    if faults.stats:
-        return out_of_range(stats)
-    if faults.no_rows:
-        return (
-            "There are no rows to scale the prior from: x is empty, or every weight is 0. Give a "
-            "Prior its own mean, scale and mean_strength."
-        )
-    if faults.prior:
-        return (
-            "The prior is not proper: its scale must be symmetric and positive definite, its df "
-            "above d − 1 for full covariances, and its other numbers positive."
-        )
-    if faults.improper.any():
-        k = int(np.where(faults.improper, counts, np.inf).argmin())
-        return (
-            f"Under Jeffreys() the posterior is improper: class {k} has {counts[k]:g} rows, too "
-            f"few for {stats}. The default prior is proper."
-        )
-    whose = "The pooled scatter" if stats.shared else f"Class {faults.singular.argmax()}'s scatter"
-    if flat:
-        return (
-            f"Under Jeffreys() the posterior is improper. {whose} is singular: a column is "
-            "constant or dependent on others within it. The default prior is proper."
-        )
-    return (
-        f"{whose} is singular in {dtype}, even with the prior's added. Raise the prior's strength, "
-        "remove dependent columns, or work in float64."
+    posterior, faults, lost = with_roots_on_need(
+        run, stats, rows, axis_name, traced=is_traced(run.args)
     )
+    faults.report(
+        check_rows,
+        out_of_range=lambda _: out_of_range(stats),
+        rows=lambda k: f"{np.asarray(stats.counts)[k]:g} rows, too few for {stats}",
+        scatter=lambda k: "The pooled scatter" if stats.shared else f"Class {k}'s scatter",
+        dtype=str(stats.offsets.dtype),
+    )
+    if not is_traced(lost) and np.asarray(lost).any():
+        warn_of_lost_columns(np.asarray(lost), posterior.params)
+    return posterior
 
 
 def _combine(
@@ -300,23 +279,27 @@ def _judged(
 ) -> tuple[Outcome, Array]:
     """The posterior, NaN if anything is wrong with it, and whether it needs the rare path."""
     posterior, inflation, singular = _combine(stats, prior.numbers, stated, known)
-    small = small_columns(stats, Moments.of(stats, unbiased=True).scale)
+    small = small_columns(stats, stats.moments(unbiased=True).scale)
     too_small, vanishing = (columns & drops_columns(stated) for columns in small)
-    faults = Faults(
-        ~all_finite(stats.counts) | too_small.any(),
-        no_rows,
-        prior.bad | ~all_finite(posterior.class_prior),
-        ~((posterior.df > 0) & (posterior.mean_strength > 0)),
-        singular,
+    spoiled = ~all_finite(stats.counts) | too_small.any()
+    improper = ~((posterior.df > 0) & (posterior.mean_strength > 0))
+    counts = jnp.where(improper, stats.counts, jnp.inf)
+    faults = Faults.of(
+        {
+            "{out_of_range}": spoiled,
+            _NO_ROWS: no_rows,
+            _BAD_PRIOR: prior.bad | ~all_finite(posterior.class_prior),
+            _FEW_ROWS: improper & (counts == counts.min()),
+            _SINGULAR_SCATTER if isinstance(stated, Jeffreys) else _SINGULAR_POSTERIOR: singular,
+        }
     )
-    bad = jnp.stack([fault.any() for fault in faults]).any()
     params = posterior.params
-    offsets, factor, probabilities, df = poison(
-        bad, (params.offsets, params.factor, params.class_prior, posterior.df)
+    offsets, factor, probabilities, df = faults.spoil(
+        (params.offsets, params.factor, params.class_prior, posterior.df)
     )
     params = replace(params, offsets=offsets, factor=factor, class_prior=probabilities)
     outcome = Outcome(replace(posterior, params=params, df=df), faults, prior.lost | vanishing)
-    return outcome, (prior.unsure | is_ill_conditioned(inflation).any()) & ~faults.stats
+    return outcome, (prior.unsure | is_ill_conditioned(inflation).any()) & ~spoiled
 
 
 def _carefully(
@@ -337,12 +320,12 @@ def _carefully(
 def _fit(
     stats: Stats, stated: Prior | Jeffreys, known: Array | None, source: Source | None
 ) -> tuple[Outcome, Array]:
-    no_rows = (stats.counts.sum() == 0) & needs_rows(stated)
+    no_rows = (stats.counts.sum() == 0) & scales_from_rows(stated)
 
     def solve(stats: Stats, search: bool) -> tuple[Outcome, Array]:
         prior = resolve(stated, stats, search)
         # Later updates are NaN too.
-        numbers = replace(prior.numbers, df=poison(prior.bad | no_rows, prior.numbers.df))
+        numbers = replace(prior.numbers, df=nan_if(prior.bad | no_rows, prior.numbers.df))
         return _judged(stats, prior._replace(numbers=numbers), stated, known, no_rows)
 
     return _carefully(solve, stats, source)

@@ -5,7 +5,7 @@ Both hold G matrices at once. G is the number of classes, or 1 when the classes 
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -112,6 +112,14 @@ class Covariance(ABC):
         """The same matrices, in the form whose `factor` copes best with ill-conditioning."""
         return self
 
+    def pooling_exactly(self, exactly: bool) -> Self:
+        """The same matrices, set to pool exactly even if that makes them larger, or else not."""
+        return self
+
+    def compacted(self) -> "Covariance":
+        """The same matrices, in another structure if that is smaller."""
+        return self
+
     def filled(self, empty: Bool[Array, " g"], other: Self) -> Self:
         """With one matrix that `pooled` made in place of the `empty` ones."""
         shares = empty.astype(self.variances().dtype)
@@ -121,7 +129,6 @@ class Covariance(ABC):
 class StoredCovariance(Covariance):
     """A structure that is one array of its distinct entries, so that `Stats` can hold it."""
 
-    kind: ClassVar[Literal["full", "diagonal", "spherical"]]
     axes: ClassVar[int]
     """The number of feature axes of one matrix's entries."""
     entries: Array
@@ -200,6 +207,14 @@ class Factor(ABC):
     @abstractmethod
     def of_group(self, group: Int[Array, ""]) -> Self:
         """The factor of one of the matrices."""
+
+    @abstractmethod
+    def free(self) -> Any:
+        """Arrays in the shapes of the unconstrained coordinates that `moved` takes."""
+
+    @abstractmethod
+    def moved(self, free: Any) -> "Factor":
+        """A valid factor of this structure for any real coordinates. Zeros give this one."""
 
     def polynomial(self, means: Float[Array, "g d"]) -> Polynomial | None:
         """`distances` as a polynomial in each column, if the structure has that form."""

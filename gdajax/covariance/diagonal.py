@@ -47,7 +47,6 @@ class IndependentCovariance(StoredCovariance):
 class DiagonalCovariance(IndependentCovariance):
     entries: Float[Array, "g d"]
 
-    kind = "diagonal"
     axes = 1
 
     @classmethod
@@ -93,6 +92,12 @@ class DiagonalFactor(Factor):
 
     def covariance(self) -> DiagonalCovariance:
         return DiagonalCovariance(divide(1, self._scales()) ** 2)
+
+    def free(self) -> Array:
+        return self.inverse_sds
+
+    def moved(self, free: Array) -> Self:
+        return replace(self, inverse_sds=self.inverse_sds * jnp.exp(-free))
 
     def of_group(self, group: Array) -> Self:
         return replace(self, inverse_sds=self.inverse_sds[group][None])

@@ -51,7 +51,6 @@ def _both_sides(matrices: Array, scales: Array) -> Array:
 class FullCovariance(StoredCovariance):
     entries: Float[Array, "g d d"]
 
-    kind = "full"
     axes = 2
     correlated = True
 
@@ -250,6 +249,17 @@ class FullFactor(Factor):
         factor, inflation = covariance.products().factor(support)
         ill = is_ill_conditioned(inflation)
         return branch(ill, lambda: covariance.factor(support)[0], lambda: factor)
+
+    def free(self) -> Array:
+        return self.whitening
+
+    def moved(self, free: Array) -> Self:
+        # W becomes T·W, for a lower triangle T with a positive diagonal. A row of T has up to d
+        # entries, which together should move as far as its diagonal does.
+        below = jnp.where(self.support.kept[None, :, None], jnp.tril(free, -1), 0)
+        scales, whitening = jnp.exp(-jnp.diagonal(free, 0, 1, 2))[..., None], self._triangle()
+        moved = whitening + matmul(below / free.shape[-1] ** 0.5, whitening)
+        return replace(self, whitening=scales * moved)
 
     def of_group(self, group: Array) -> Self:
         return replace(self, whitening=self.whitening[group][None])

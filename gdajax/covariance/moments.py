@@ -8,11 +8,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._base.pytree import pytree, static
-from gdajax._kernels.arithmetic import divide, inverse_sqrt, short_sum, sqrt, weighted_sum
-from gdajax._kernels.cholesky import least_variance
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt, weighted_sum
 from gdajax.covariance import Covariance
-from gdajax.covariance.dependence import SEPARATING_SCALE
-from gdajax.fitting.stats import Stats, by_group
 
 
 @pytree
@@ -38,36 +35,6 @@ class Moments:
     fourth: Float[Array, " g"] | None
     """The mean ‖r·rᵀ‖² of the standardised residuals, if the regularizer has `needs_rows`."""
     shared: bool = static()
-
-    @classmethod
-    def of(cls, stats: Stats, *, unbiased: bool) -> Self:
-        """The textbook estimate from the statistics."""
-        counts, row_weight = stats.counts, jnp.minimum(1, stats.mean_weight)
-        divisors = counts
-        if unbiased:
-            # With fractional weights, one row leaves a rounding error in place of 0.
-            divisors = counts - row_weight
-            divisors = jnp.where(divisors <= 4 * jnp.finfo(counts.dtype).eps * counts, 0, divisors)
-        correction = divide(by_group(counts, stats.shared), by_group(divisors, stats.shared))
-        covariance = stats.covariance.scaled(correction)
-        zeros = jnp.zeros_like(correction)
-        moments = cls(
-            stats.offsets,
-            covariance,
-            zeros,
-            counts,
-            divisors,
-            row_weight,
-            zeros,
-            None,
-            stats.shared,
-        )
-        offsets = jnp.where(counts[:, None] == 0, moments.centre()[None], stats.offsets)
-        moments = moments.replace(offsets=offsets)
-        within = weighted_sum(moments.divisor_shares(), covariance.variances())
-        between = covariance.as_variances(short_sum(moments.deviations() ** 2, 0))
-        floor = least_variance(within.dtype)
-        return moments.replace(scale=jnp.where(within < floor, SEPARATING_SCALE * between, within))
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -159,3 +126,8 @@ def identity_intensity(
         error = jnp.maximum(divide(fourth - squares, rows), 0)
     whole = error >= spread
     return jnp.where(whole, 1, error / jnp.where(whole, 1, spread))
+
+
+def by_group(values: Float[Array, " k"], shared: bool) -> Float[Array, " g"]:
+    """Totals for each covariance: the classes' own values, or their sum if they share one."""
+    return values.sum(keepdims=True) if shared else values

@@ -15,7 +15,6 @@ class SphericalCovariance(IndependentCovariance):
     entries: Float[Array, " g"]
     num_features: int = static()
 
-    kind = "spherical"
     axes = 0
 
     @classmethod

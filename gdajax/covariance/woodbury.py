@@ -3,11 +3,10 @@
     Σ_g = noise_g·diag(unit) + diag(extra_g) + Σ_i loadings_gi·b_i·b_iᵀ
 
 For wide data, the b_i are the training residuals, common to all classes, and the structure holds
-the full covariances exactly. For `LowRank(rank)`, each class has its own leading axes.
+the full covariances exactly. In a subspace model, each class has its own leading axes.
 """
 
-import numbers
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -30,23 +29,8 @@ from gdajax.covariance.support import Support
 MOST_POOLED_ENTRIES = 2**26
 
 
-@dataclass(frozen=True)
-class LowRank:
-    """A value for `covariance=`: each class is a subspace of `rank` dimensions plus noise.
-
-    This is probabilistic PCA for each class, on features divided by their pooled within-class
-    standard deviations. A model takes K·rank·d numbers in place of K·d².
-    """
-
-    rank: int
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.rank, numbers.Integral) or self.rank < 1:
-            raise ValueError(f"LowRank needs a whole rank of at least 1, not {self.rank!r}.")
-
-
 @pytree
-class LowRankCovariance(Covariance):
+class WoodburyCovariance(Covariance):
     basis: Float[Array, "#g r d"]
     loadings: Float[Array, "g r"]
     noise: Float[Array, " g"]
@@ -112,7 +96,7 @@ class LowRankCovariance(Covariance):
             return self
         if count * (count * rank) ** 2 > MOST_POOLED_ENTRIES:
             raise ValueError(
-                f"LowRank({rank}) cannot be pooled over {count:,} classes: each would need all "
+                f"Subspaces of rank {rank} cannot be pooled over {count:,} classes: each needs all "
                 f"{count * rank:,} axes. Use a regularizer that does not pool, such as Ridge, OAS "
                 "or Friedman with a constant pooling of 0; or shared=True."
             )
@@ -131,6 +115,13 @@ class LowRankCovariance(Covariance):
             basis = self.basis.reshape(1, -1, len(self.unit))
             loadings = (shares[:, None] * self.loadings).reshape(1, -1)
         return replace(self, basis=basis, loadings=loadings, noise=noise, extra=extra)
+
+    def pooling_exactly(self, exactly: bool) -> Self:
+        return replace(self, keeps_shape=not exactly)
+
+    def compacted(self) -> Covariance:
+        # The axes of many classes can outnumber the columns.
+        return FullCovariance(self.dense()) if self.basis.shape[1] >= len(self.unit) else self
 
     def add_diagonal(self, amounts: Array, variances: Array) -> Self:
         # The first diagonal to be added becomes the unit. One of another form goes to `extra`.
@@ -193,7 +184,7 @@ class LowRankCovariance(Covariance):
         uneven = _matters(self.extra) > 0
         return branch(uneven, lambda: lax.map(jax.checkpoint(product), precisions), once_for_all)
 
-    def factor(self, support: Support) -> tuple["LowRankFactor", Array]:
+    def factor(self, support: Support) -> tuple["WoodburyFactor", Array]:
         rank = self.basis.shape[1]
 
         def by_woodbury() -> tuple[Array, Array]:
@@ -217,11 +208,11 @@ class LowRankCovariance(Covariance):
             return factor.whitening, inflation
 
         core, inflation = lax.cond(support.size <= rank, *typed_alike(by_columns, by_woodbury))
-        return LowRankFactor(replace(self, keeps_shape=False), core, support), inflation
+        return WoodburyFactor(replace(self, keeps_shape=False), core, support), inflation
 
 
 def no_extra(fields: dict[str, Any]) -> Any:
-    """An `extra` of zeros for a `LowRankCovariance` with these other fields."""
+    """An `extra` of zeros for a `WoodburyCovariance` with these other fields."""
     return 0 * fields["noise"][..., None] * fields["unit"][..., None, :]
 
 
@@ -238,14 +229,14 @@ def _matters_jvp(primals: tuple[Array], _: Any) -> tuple[Array, Array]:
 
 
 @pytree
-class LowRankFactor(Factor):
+class WoodburyFactor(Factor):
     """Woodbury's identity, or a dense factor when no more than r columns are kept.
 
     The first needs noise; the second holds the exact fit of wide data that has few live columns.
     With U the basis in units of the noise, Σ ∝ I + UᵀU and Σ⁻¹ ∝ I − Uᵀ(I + UUᵀ)⁻¹U.
     """
 
-    source: LowRankCovariance
+    source: WoodburyCovariance
     core: Float[Array, "g r r"]
     """The inverse Cholesky factor of I + UUᵀ, or of the kept columns' covariance."""
     support: Support
@@ -322,8 +313,21 @@ class LowRankFactor(Factor):
         spanned = multiply_by_group(scores * sqrt(source.loadings)[groups], source.basis, groups)
         return self.support.extend(spanned + noise * sqrt(source.diagonal())[groups])
 
-    def covariance(self) -> LowRankCovariance:
+    def covariance(self) -> WoodburyCovariance:
         return self.source
+
+    def free(self) -> dict[str, Array]:
+        source = self.source
+        return {"axes": source.basis, "loadings": source.loadings, "noise": source.noise}
+
+    def moved(self, free: dict[str, Array]) -> "WoodburyFactor":
+        # Moves of the axes, and log-ratios of the standard deviations along and off them.
+        source, sds = self.source, sqrt(self.source.unit)[None, None]
+        lengths = sqrt((divide(source.basis, sds) ** 2).mean(-1, keepdims=True))
+        basis = source.basis + self.support.extend(free["axes"] * lengths * sds)
+        loadings = source.loadings * jnp.exp(2 * free["loadings"])
+        noise = source.noise * jnp.exp(2 * free["noise"])
+        return replace(source, basis=basis, loadings=loadings, noise=noise).factor(self.support)[0]
 
     def of_group(self, group: Array) -> Self:
         source = self.source

@@ -18,7 +18,8 @@ from gdajax._kernels.arithmetic import matmul, select
 from gdajax._kernels.control import branch
 from gdajax.covariance import Support
 from gdajax.covariance.full import FullFactor
-from gdajax.fitting.stats import Stats, by_group
+from gdajax.covariance.moments import by_group
+from gdajax.fitting.stats import Stats
 from gdajax.models.gaussian import Params
 
 # The variance inflation from which products in float32 lose too much. It is the same in float64,

@@ -12,13 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from gdajax._kernels.arithmetic import divide, einsum, matmul, select
+from gdajax._kernels.arithmetic import divide, einsum, matmul, repeated, select
 from gdajax._kernels.control import branch
 from gdajax.covariance import Factor, Support
 from gdajax.covariance.full import FullCovariance
-from gdajax.covariance.moments import Moments
 from gdajax.em.expectation import Design
-from gdajax.em.maximization import repeated
 from gdajax.fitting.stats import Stats
 from gdajax.models.gaussian import Params
 
@@ -67,7 +65,7 @@ def with_pooled_spread(stats: Stats, scarce: Bool[Array, "k d"]) -> Stats:
 
 def borrowed(stats: Stats, scarce: Array | None, everything: Array, kept: Array) -> Stats:
     """The statistics, with the scarce columns or `everything` from one Gaussian of all rows."""
-    moments, own = Moments.of(stats, unbiased=False), stats.covariance
+    moments, own = stats.moments(unbiased=False), stats.covariance
     centre = jnp.broadcast_to(moments.centre()[None], stats.offsets.shape)
     between = own.from_rows(moments.deviations()[None], jnp.ones_like(stats.counts)[None])
     whole = own.pooled(moments.divisor_shares()).plus(between)
@@ -85,7 +83,7 @@ def borrowed(stats: Stats, scarce: Array | None, everything: Array, kept: Array)
     else:
         products = jnp.where(scarce, whole.variances(), own.variances())
     # A variance that is common to classes, or to columns, is determined by the others.
-    covariance = own if stats.shared or own.kind == "spherical" else own.from_products(products)
+    covariance = own if stats.shared or not own.axes else own.from_products(products)
     lent = replace(stats, offsets=jnp.where(scarce, centre, stats.offsets), covariance=covariance)
     return select(everything, as_one, lent)
 

@@ -1,8 +1,7 @@
 """One EM engine: lay the rows out, start, iterate, and keep the best of the restarts."""
 
-from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +9,30 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float
 
+from gdajax._base.faults import Faults
 from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, poison, take
-from gdajax._kernels.blocks import Axes, Blocks, block_rows, in_blocks
-from gdajax._kernels.devices import row_layout
-from gdajax.covariance import structure_of
+from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, repeated, take
+from gdajax._kernels.blocks import Blocks, block_rows, in_blocks
+from gdajax._kernels.devices import Axes, on_devices
 from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
-from gdajax.em.loop import Info, Run, iterate, warn_of_trouble
+from gdajax.em.loop import Info, Run, climb, warn_of_trouble
 from gdajax.em.maximization import (
     Expected,
     Floored,
+    GaussianFourth,
     Safeguard,
     map_matrices,
     maximize,
-    repeated,
     rows_needed,
 )
 from gdajax.em.problem import Problem
 from gdajax.fitting.ranges import out_of_range
+from gdajax.kinds import structure_of
 from gdajax.models.base import normalise_prior
 from gdajax.models.counts import num_parameters
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture
-
-T = TypeVar("T")
 
 # A deleted row within this many standard deviations stays, so that its weight has a derivative.
 FARTHEST_DELETED = 1e4
@@ -68,22 +66,7 @@ class Solution(NamedTuple):
     """The log-likelihood of each class's rows."""
     degenerate: Bool[Array, "k m"]
     """The components that are at the floor, or rest on so few rows that they may be spurious."""
-
-
-def on_devices(
-    function: Callable[[Any, Any, Axes], T],
-    fixed: Any,
-    rows: tuple[Any, ...],
-    axis_name: Hashable | None,
-    *,
-    reduces: bool,
-) -> T:
-    """`function(fixed, local rows, axes)` wherever the rows are. The first of `rows` is x."""
-    axes = () if axis_name is None else axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    layout = row_layout(rows[0])
-    if layout is None:
-        return function(fixed, rows, axes)
-    return layout.run(lambda a, b: function(a, b, layout.axes + axes), fixed, rows, reduces=reduces)
+    faults: Faults
 
 
 def _design(problem: Problem, sds: Array, axes: Axes) -> tuple[Design, Array]:
@@ -116,7 +99,7 @@ def _design(problem: Problem, sds: Array, axes: Axes) -> tuple[Design, Array]:
         sds,
         reference.kind,
         problem.shared,
-        getattr(problem.regularizer and problem.regularizer.regularizer, "needs_rows", False),
+        isinstance(problem.regularizer, GaussianFourth),
         axes,
     )
     if weights is not None:
@@ -209,25 +192,25 @@ def _solution(
     bic, aic = deviance + size * jnp.log(design.unit * weights.sum()), deviance + 2 * size
 
     bad = ~all_finite(reference.class_prior, history, params.offsets, prior, params.factor)
-    bad |= jnp.isnan(problem.tolerance + problem.floor)
-    offsets, factor, mixing, prior = poison(
-        bad, (params.offsets, params.factor, mixture.mixing, prior)
+    faults = Faults.of({"{out_of_range}": bad | jnp.isnan(problem.tolerance + problem.floor)})
+    offsets, factor, mixing, prior, history, converged, bic, aic = faults.spoil(
+        (params.offsets, params.factor, mixture.mixing, prior, history, run.converged, bic, aic)
     )
     params = replace(params, offsets=offsets, factor=factor)
-    history, bic, aic = poison(bad, (history, bic, aic))
     low, degenerate = _troubles(run.state, design)
     return Solution(
         Mixture(params, mixing, prior, problem.shared),
         run.state.family,
-        Info(history[-1], history, run.num_steps, run.converged & ~bad, low, bic, aic),
+        Info(history[-1], history, run.num_steps, converged, low, bic, aic),
         design.unit * (terms[-1] - constants),
         degenerate,
+        faults,
     )
 
 
 def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
-    (problem, family, start), (x, y, weights, labeled, shares) = fixed, rows
-    chunk = replace(problem.rows, x=x, y=y, weights=weights)
+    (problem, family, start), (labeled, shares) = fixed, rows[3:]
+    chunk = problem.rows.with_rows(rows[:3])
     problem = replace(problem, rows=chunk, labeled=labeled)
     if not problem.whitens:
         return _solve_in_place(problem, family, start, shares, axes)
@@ -261,7 +244,7 @@ def _solve_in_place(
         expected = start(problem, design, number, shares)
         state = State(expected, family, None, safeguard.start(expected))
         tolerance = jnp.asarray(problem.tolerance, dtype)
-        return iterate(_step, constants, state, problem.max_steps, tolerance, noise)
+        return climb(_step, constants, state, problem.max_steps, tolerance, noise)
 
     if start.restarts is None or len(start.restarts) == 1:
         run = run_from(None if start.restarts is None else start.restarts[0])
@@ -274,24 +257,22 @@ def _solve_in_place(
 @jax.jit
 def solve(problem: Problem, family: Gaussian, start: Start, shares: Any = None) -> Solution:
     """Run EM. Only statistics cross devices. Bad values give a NaN model."""
-    chunk = problem.rows
-    rows = chunk.x, chunk.y, chunk.weights, problem.labeled, shares
-    none: Any = None
-    bare = replace(problem, rows=replace(chunk, x=none, y=none, weights=None), labeled=None)
+    rows, none = (*problem.rows.rows, problem.labeled, shares), cast(Any, (None,) * 3)
+    bare = replace(problem, rows=problem.rows.with_rows(none), labeled=None)
     return on_devices(_solve_local, (bare, family, start), rows, problem.axis_name, reduces=True)
 
 
-def report(info: Info, problem: Problem) -> Info:
+def report(solution: Solution, problem: Problem) -> Info:
     """Outside a transformation, raise if the fit is NaN, and warn if it is in doubt."""
-    if not is_traced(info):
-        if np.isnan(info.log_likelihood):
-            raise ValueError(out_of_range(problem.stats))
-        warn_of_trouble(info, float(np.asarray(problem.tolerance)))
-    return info
+    solution.faults.report(out_of_range=lambda _: out_of_range(problem.stats))
+    if not is_traced(solution.info):
+        warn_of_trouble(solution.info, float(np.asarray(problem.tolerance)))
+    return solution.info
 
 
-def single_component(solution: Solution) -> tuple[Params, Info]:
-    """The `Params` and `Info` of a solution that has one component for each class."""
+def single_component(solution: Solution) -> Solution:
+    """A solution with one component for each class, such that the components are the classifier."""
     mixture, info = solution.mixture, solution.info
     params = replace(mixture.components, class_prior=mixture.class_prior)
-    return params, info._replace(collapsed=info.collapsed[:, 0])
+    info = info._replace(collapsed=info.collapsed[:, 0])
+    return solution._replace(mixture=replace(mixture, components=params), info=info)

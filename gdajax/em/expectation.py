@@ -1,4 +1,4 @@
-"""The E step: `summarize` with the weights that a model gives to the rows, in one pass."""
+"""The E step: the `Stats` of the rows, under the weights that a model gives them, in one pass."""
 
 import functools
 from collections.abc import Callable
@@ -11,19 +11,20 @@ from jaxtyping import Float
 
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree, static
-from gdajax._kernels.arithmetic import divide, inverse_sqrt, log, take
-from gdajax._kernels.blocks import Axes, Blocks, Tier, class_totals, sum_blocks, total
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, log, repeated, take
+from gdajax._kernels.blocks import Blocks, Tier, class_totals, sum_blocks
 from gdajax._kernels.components import (
     Metric,
     component_distances,
     component_products,
     component_sums,
 )
-from gdajax.covariance import Kind, structure_of
+from gdajax._kernels.devices import Axes, total
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
-from gdajax.em.maximization import Expected, repeated
+from gdajax.em.maximization import Expected
 from gdajax.fitting.stats import Stats
+from gdajax.kinds import KindLike, structure_of
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Sharing
 
@@ -43,7 +44,7 @@ class Design:
     mean_weight: Float[Array, " k"]
     sds: Float[Array, " d"]
     """The unit of each column in the objective, so that its rounding is free of units too."""
-    kind: Kind = static()
+    kind: KindLike = static()
     shared: Sharing = static()
     needs_fourth: bool = static()
     axes: Axes = static()
@@ -100,7 +101,7 @@ class Terms(NamedTuple):
     x: Float[Array, "#c d n"]
     log_density: Float[Array, "c m n"]
     """Without `Components.constants`, and less −½·log(2πe·sd²) for each cell."""
-    trust: Float[Array, "c m n"] | None = None
+    influence: Float[Array, "c m n"] | None = None
     """A factor on each row's part in the means and scatters."""
     unseen: Callable[[Array], Array] | None = None
     """From the rows' weights `(C, M, n)` to the scatter that `x` does not show."""
@@ -143,8 +144,8 @@ class Gaussian:
         """Raise the likelihood over the family's own parameters."""
         return self
 
-    def stretch(self, counts: Array, trusted: Array, design: Design) -> Array:
-        """`Expected.stretch`, from the components' weights `(K, M)` without and with trust."""
+    def expansion(self, counts: Array, influential: Array, design: Design) -> Array:
+        """`Expected.expansion`, from the weights `(K, M)` without and with `influence`."""
         return jnp.ones_like(by_covariance(counts, design.shared))
 
     def num_parameters(self, present: Array, shared: Sharing) -> Array | int:
@@ -175,7 +176,7 @@ def divide_rows(own: Components, log_density: Array, block: Blocks) -> tuple[Arr
 
 class Sums(NamedTuple):
     counts: Float[Array, "k m"]
-    trusted: Float[Array, "k m"] | None
+    influential: Float[Array, "k m"] | None
     products: tuple[Array, Array]
     unseen: Float[Array, "#k 1 d *d"] | None
     fourth: Float[Array, "k m"] | None
@@ -191,18 +192,18 @@ def _block_sums(
     else:
         weights = jnp.broadcast_to(shares * rows.weights[None], (len(own.means), *shares.shape))
         terms, log_likelihood = Terms(rows.x[None], weights), jnp.zeros((), sds.dtype)
-    trusted = weights if terms.trust is None else weights * terms.trust
-    products = component_products(terms.x, own.means, trusted, outer=outer, shared=shared)
+    influential = weights if terms.influence is None else weights * terms.influence
+    products = component_products(terms.x, own.means, influential, outer=outer, shared=shared)
     unseen = fourth = None
     if terms.unseen is not None:
         unseen = terms.unseen(weights)
         unseen = unseen.sum(0, keepdims=True) if shared is True else unseen
     if scales is not None:
         squares = ((terms.x[:, None] - own.means[..., None]) * scales[None, None, :, None]) ** 2
-        squares = squares if terms.trust is None else squares * terms.trust[:, :, None]
+        squares = squares if terms.influence is None else squares * terms.influence[:, :, None]
         fourth = (weights * (squares.sum(2) ** 2 if outer else (squares**2).sum(2))).sum(-1)
-    trust = None if terms.trust is None else trusted.sum(-1)
-    return Sums(weights.sum(-1), trust, products, unseen, fourth), log_likelihood
+    influence = None if terms.influence is None else influential.sum(-1)
+    return Sums(weights.sum(-1), influence, products, unseen, fourth), log_likelihood
 
 
 def _cancellation(shifts: Array, pivots: Array) -> Array:
@@ -221,19 +222,20 @@ def _expected(sums: Sums, pivots: Components, family: Gaussian, design: Design) 
     least = float(jnp.finfo(sums.counts.dtype).eps) ** 1.5 * sums.counts.sum(1, keepdims=True)
     empty = sums.counts <= least
     counts = jnp.where(empty, 0, sums.counts)
-    trusted = counts if sums.trusted is None else jnp.where(empty, 0, sums.trusted)
-    stretch = family.stretch(counts, trusted, design)
-    first, second = component_sums(sums.products, pivots.means, len(stretch))
+    influential = counts if sums.influential is None else jnp.where(empty, 0, sums.influential)
+    expansion = family.expansion(counts, influential, design)
+    first, second = component_sums(sums.products, pivots.means, len(expansion))
     if sums.unseen is not None:
         second += sums.unseen[:, 0]
-    shifts = divide(first, trusted[..., None])
-    doubt = by_covariance(trusted[..., None] * _cancellation(shifts, pivots.means), shared)
+    shifts = divide(first, influential[..., None])
+    doubt = by_covariance(influential[..., None] * _cancellation(shifts, pivots.means), shared)
     second += jax.vmap(jnp.diag)(doubt) if structure.correlated else doubt
     removed = structure.from_rows(
-        shifts.reshape(len(stretch), -1, first.shape[-1]), -trusted.reshape(len(stretch), -1)
+        shifts.reshape(len(expansion), -1, first.shape[-1]),
+        -influential.reshape(len(expansion), -1),
     )
     offsets = design.centres[:, None] + (pivots.means + shifts)
-    inverse = divide(1, by_covariance(counts, shared) * stretch)
+    inverse = divide(1, by_covariance(counts, shared) * expansion)
     stats = Stats(
         design.origin,
         jnp.pad(design.unit * counts.reshape(1, -1), ((0, 1), (0, 0))),
@@ -243,8 +245,10 @@ def _expected(sums: Sums, pivots: Components, family: Gaussian, design: Design) 
         design.kind,
         shared is True,
     )
-    fourth = None if sums.fourth is None else by_covariance(sums.fourth, shared) * inverse / stretch
-    return Expected(stats, fourth, stretch)
+    fourth = (
+        None if sums.fourth is None else by_covariance(sums.fourth, shared) * inverse / expansion
+    )
+    return Expected(stats, fourth, expansion)
 
 
 def expect(
@@ -278,5 +282,5 @@ def expect(
     sums, terms = total(jax.tree.map(lambda *a: functools.reduce(jnp.add, a), *parts), design.axes)
     expected = _expected(sums, components, family, design)
     if design.needs_fourth and scales is None:
-        expected = expected._replace(fourth=-jnp.ones_like(expected.stretch))
+        expected = expected._replace(fourth=-jnp.ones_like(expected.expansion))
     return expected, terms

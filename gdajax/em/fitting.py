@@ -9,30 +9,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    as_array,
-    by_class,
-    check_count,
-    first_index,
-    on_host,
-)
+from gdajax._base.arrays import AnyArray, Data, as_array, by_class, first_index, on_host
+from gdajax._base.checks import check_count
 from gdajax._base.rows import Rows, class_numbers
-from gdajax.covariance import Kind
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
 from gdajax.em.engine import Start, report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.loop import Info
-from gdajax.em.problem import Problem, for_each_class, training_rows
+from gdajax.em.problem import MAX_STEPS, TOLERANCE, Options, Problem, for_each_class, training_rows
 from gdajax.em.starts import FromClusters, FromModel, FromPlainFit, FromResponsibilities
 from gdajax.fitting.regularizers import Regularizer
+from gdajax.kinds import KindLike
 from gdajax.models.base import Model, check_model
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture, Sharing
 
-MAX_STEPS, TOLERANCE, RESTARTS = 500, 1e-5, 3
+RESTARTS = 3
 
 
 def fit_mixture(
@@ -42,7 +35,7 @@ def fit_mixture(
     *,
     num_components: int | Sequence[int],
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: Sharing = False,
     class_prior: Data | None = None,
     weights: Data | None = None,
@@ -65,7 +58,7 @@ def fit_mixture(
         x: rows `(n, d)`.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_components: M, or a count for each class. It is static under `jit`.
-        covariance: `"full"`, `"diagonal"` or `"spherical"`.
+        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` that supports `"em"`.
         shared: False for a covariance for each component, `"class"` for one for each class, and
             True for one in all, which is Hastie and Tibshirani's mixture discriminant analysis.
         labeled: `(n,)`, True where the label is known. The other labels may hold anything.
@@ -97,21 +90,11 @@ def fit_mixture(
     places = component_places(num_components, rows.num_classes)
     restarts = check_count(num_restarts, "num_restarts")
     start, shares = choose_start(key, init, places, restarts, rows)
-    problem = Problem.of(
-        rows,
-        mask,
-        covariance=covariance,
-        shared=shared,
-        class_prior=class_prior,
-        regularizer=regularizer,
-        floor=floor,
-        tolerance=tolerance,
-        max_steps=max_steps,
-        axis_name=axis_name,
-        models=places.shape[1] * (1 if start.restarts is None else restarts),
-    )
+    options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
+    models = places.shape[1] * (1 if start.restarts is None else restarts)
+    problem = Problem.of(rows, mask, options, axis_name, models=models)
     solution = solve(problem, Gaussian(), start, shares)
-    return solution.mixture, report(solution.info, problem)
+    return solution.mixture, report(solution, problem)
 
 
 def component_places(num_components: Any, num_classes: int) -> np.ndarray[Any, Any]:

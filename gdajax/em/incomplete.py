@@ -13,16 +13,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Int
 
-from gdajax._base.arrays import Data, check_flag, float_type, on_host
+from gdajax._base.arrays import Data, float_type, on_host
+from gdajax._base.checks import check_flag
 from gdajax._base.pytree import is_traced, pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, einsum, matmul, select, take
-from gdajax._kernels.blocks import Axes, Blocks, Tier, in_tiers, total
+from gdajax._kernels.blocks import Blocks, Tier, in_tiers
 from gdajax._kernels.components import component_distances
 from gdajax._kernels.control import branch
+from gdajax._kernels.devices import Axes, total
 from gdajax._kernels.missing import condition, tier_bounds
 from gdajax._kernels.platforms import has_float64
-from gdajax.covariance import Kind, structure_of
 from gdajax.em.borrowing import (
     borrowed,
     has_unseen_pairs,
@@ -30,15 +31,16 @@ from gdajax.em.borrowing import (
     with_pooled_spread,
     without_unseen_links,
 )
-from gdajax.em.engine import on_devices, report, single_component, solve
+from gdajax.em.engine import Solution, report, single_component, solve
 from gdajax.em.expectation import Components, Design, Gaussian, Terms
 from gdajax.em.loop import Info
 from gdajax.em.maximization import FLOOR
-from gdajax.em.problem import Problem, centred_chunk, training_rows
+from gdajax.em.problem import Options, Problem, centred_chunk, training_rows
 from gdajax.em.starts import FromPlainFit
 from gdajax.fitting.precision import in_float32
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats, summarize_rows
+from gdajax.kinds import KindLike, kind_of, structure_of
 from gdajax.models.gaussian import Params
 
 # The lowest floor whose covariances the sums of products resolve in float64.
@@ -159,13 +161,13 @@ class Survey(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _survey(chunk: Chunk, kind: Kind, shared: bool, axis_name: Hashable | None) -> Survey:
+def _survey(chunk: Chunk, kind: KindLike, shared: bool, axis_name: Hashable | None) -> Survey:
     correlated = structure_of(kind).correlated
 
-    def local(unused: None, rows: Any, axes: Axes) -> Survey:
-        labels, weights, _ = replace(chunk, x=rows[0], y=rows[1], weights=rows[2]).memberships()
+    def local(unused: None, chunk: Chunk, axes: Axes) -> Survey:
+        labels, weights, _ = chunk.memberships()
         assert labels is not None
-        missing, dtype = jnp.isnan(rows[0]), float_type(rows[0])
+        missing, dtype = jnp.isnan(chunk.x), float_type(chunk.x)
         weights = jnp.ones_like(labels, dtype) if weights is None else lax.stop_gradient(weights)
         # A row counts as one cell, unless a weight above 1 repeats it.
         copies = jnp.where(weights > 0, jnp.maximum(weights, 1), 0)
@@ -183,17 +185,17 @@ def _survey(chunk: Chunk, kind: Kind, shared: bool, axis_name: Hashable | None) 
             apart = ~together & jnp.outer(together.any(0), together.any(0))
         return Survey(scarce, total(histogram, axes), apart)
 
-    return on_devices(local, None, (chunk.x, chunk.y, chunk.weights), axis_name, reduces=True)
+    return chunk.on_devices(local, None, axis_name)
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _filled(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
     """The rows with their class's mean in each NaN cell, and the overall one in scarce columns."""
 
-    def local(scarce: Array, rows: Any, axes: Axes) -> Array:
-        labels, weights, _ = replace(chunk, x=rows[0], y=rows[1], weights=rows[2]).memberships()
+    def local(scarce: Array, chunk: Chunk, axes: Axes) -> Array:
+        labels, weights, _ = chunk.memberships()
         assert labels is not None
-        x, count = rows[0].astype(float_type(rows[0])), chunk.num_classes
+        x, count = chunk.x.astype(float_type(chunk.x)), chunk.num_classes
         weights = jnp.ones_like(x[:, 0]) if weights is None else weights
         missing = jnp.isnan(x) | (take(scarce, labels) & jnp.isfinite(x))
         seen = jnp.where(missing, 0, weights[:, None])
@@ -210,11 +212,11 @@ def _filled(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
         (own, counts), (overall, _) = means(labels, count), means(jnp.zeros_like(labels), 1)
         return jnp.where(missing, take(jnp.where(counts > 0, own, overall), labels), x)
 
-    return on_devices(local, scarce, (chunk.x, chunk.y, chunk.weights), axis_name, reduces=False)
+    return chunk.on_devices(local, scarce, axis_name, reduces=False)
 
 
 def _summarize_filled(
-    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None
+    rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None
 ) -> tuple[Stats, None]:
     chunk = centred_chunk(rows)
     scarce = _survey(chunk, kind, shared, axis_name).scarce
@@ -258,7 +260,7 @@ def fit_incomplete(
     y: Data,
     *,
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     class_prior: Data | None = None,
     weights: Data | None = None,
@@ -283,36 +285,27 @@ def fit_incomplete(
         3.0 2.7
     """
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
-    in_double = rows.dtype == np.float64
+    in_double, shared = rows.dtype == np.float64, check_flag(shared, "shared")
 
-    def fit_with(rows: Rows, floor: ArrayLike) -> tuple[Params, Info, Problem]:
+    def fit_with(rows: Rows, floor: ArrayLike) -> tuple[Params, Solution, Problem]:
+        options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
         problem = Problem.of(
-            rows,
-            mask,
-            covariance=covariance,
-            shared=check_flag(shared, "shared"),
-            class_prior=class_prior,
-            regularizer=regularizer,
-            floor=floor,
-            tolerance=tolerance,
-            max_steps=max_steps,
-            axis_name=axis_name,
-            summarize=_summarize_filled,
-            incomplete=True,
+            rows, mask, options, axis_name, summarize=_summarize_filled, incomplete=True
         )
-        survey = _survey(problem.rows, covariance, problem.stats.shared, axis_name)
-        params, info = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
-        if survey.apart is not None and _may_hold(survey.apart):
+        survey = _survey(problem.rows, covariance, shared, axis_name)
+        solution = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
+        params = solution.mixture.components
+        if survey.apart is not None and kind_of(covariance).plain and _may_hold(survey.apart):
             params = without_unseen_links(params, survey.apart)
-        return _in_subspace(params, problem.reference), info, problem
+        return _in_subspace(params, problem.reference), solution, problem
 
-    params, info, problem = fit_with(rows, floor)
+    params, solution, problem = fit_with(rows, floor)
     retries = floor is FLOOR and covariance == "full" and has_float64() and on_host(rows.x)
-    if retries and not is_traced(info) and np.any(info.collapsed):
+    if retries and not is_traced(solution.info) and np.any(solution.info.collapsed):
         # Filled cells hide a close dependence from the plain fit, so the floor may hold down a
         # sound covariance. A true collapse reaches any floor.
         with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
-            lower = fit_with(replace(rows, x=np.asarray(rows.x, np.float64)), LEAST_FLOOR)[:2]
-            if lower[1].converged and not np.any(lower[1].collapsed):
-                params, info = lower if in_double else in_float32(lower)
-    return params, report(info, problem)
+            lower, run, _ = fit_with(replace(rows, x=np.asarray(rows.x, np.float64)), LEAST_FLOOR)
+            if run.info.converged and not np.any(run.info.collapsed):
+                return (lower, run.info) if in_double else in_float32((lower, run.info))
+    return params, report(solution, problem)

@@ -1,19 +1,17 @@
-"""The fixed-point loop of every EM fit, and what it reports."""
+"""When an EM fit has settled, and what it reports."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from gdajax._kernels.arithmetic import select
-from gdajax._kernels.control import branch, with_derivative
-from gdajax._kernels.devices import varying_like
-from gdajax.fitting.diagnosis import warn
+from gdajax._base.faults import warn
+from gdajax._base.loop import iterate
+from gdajax._kernels.loops import zeros_of
 
 S = TypeVar("S")
 
@@ -61,7 +59,7 @@ class Run(NamedTuple, Generic[S]):
         return self.quiet >= QUIET_STEPS
 
 
-def iterate(
+def climb(
     step: Callable[[Any, S], tuple[S, Array]],
     fixed: Any,
     start: S,
@@ -76,33 +74,21 @@ def iterate(
     new height. With a tolerance of 0, every step is taken. Derivatives go through those taken.
     """
     step = jax.jit(step)
-    shapes = jax.eval_shape(step, fixed, start)
+    blank, terms = zeros_of(step, fixed, start, like=start)
 
-    def begin(start: S, like: Any) -> Run[S]:
-        state, terms = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-        state = jax.tree.map(
-            lambda given, zeros: zeros if given is None else given,
-            start,
-            state,
-            is_leaf=lambda part: part is None,
-        )
-        history = jnp.broadcast_to(terms, (max_steps, len(terms)))
-        return varying_like(Run(state, history, jnp.int32(0), jnp.int32(0)), like)
+    def where_unread(pick: Callable[[Any, Any], Any], state: S) -> Any:
+        return jax.tree.map(pick, start, state, is_leaf=lambda part: part is None)
 
     def latest(run: Run[S]) -> Array:
         return run.history[jnp.maximum(run.num_steps - 1, 0)]
 
-    def active(run: Run[S]) -> Array:
-        return (run.num_steps < max_steps) & ~run.converged & ~jnp.isnan(latest(run)).any()
+    def unsettled(run: Run[S]) -> Array:
+        return ~run.converged & ~jnp.isnan(latest(run)).any()
 
-    def advance(fixed: Any, tolerance: Array, run: Run[S]) -> Run[S]:
-        given = jax.tree.map(
-            lambda given, part: None if given is None else part,
-            start,
-            run.state,
-            is_leaf=lambda part: part is None,
-        )
-        state, terms = step(fixed, given)
+    def advance(constants: tuple[Any, Array], run: Run[S]) -> Run[S]:
+        fixed, tolerance = constants
+        read = where_unread(lambda given, part: None if given is None else part, run.state)
+        state, terms = step(fixed, read)
         change, eps = (terms - latest(run)).sum(), jnp.finfo(terms.dtype).eps
         recent = run.history[jnp.maximum(run.num_steps - 1 - jnp.arange(LONGEST_CYCLE), 0)]
         gain = (terms[None] - recent).sum(1).min()
@@ -110,21 +96,9 @@ def iterate(
         quiet = jnp.where(small & (tolerance > 0) & (run.num_steps > 0), run.quiet + 1, 0)
         return Run(state, run.history.at[run.num_steps].set(terms), run.num_steps + 1, quiet)
 
-    def until_settled(fixed: Any, tolerance: Array, run: Run[S]) -> Run[S]:
-        return lax.while_loop(active, functools.partial(advance, fixed, tolerance), run)
-
-    def every_step(fixed: Any, tolerance: Array, run: Run[S]) -> Run[S]:
-        # A while loop cannot be differentiated in reverse. This form skips its idle steps.
-        def one(run: Run[S], _: None) -> tuple[Run[S], None]:
-            going = active(run)
-            moved = branch(
-                going, lambda: select(going, advance(fixed, tolerance, run), run), lambda: run
-            )
-            return moved, None
-
-        return lax.scan(jax.checkpoint(one), run, length=max_steps)[0]
-
-    run = with_derivative(until_settled, every_step)(fixed, tolerance, begin(start, start))
+    state = where_unread(lambda given, zeros: zeros if given is None else given, blank)
+    run = Run(state, jnp.broadcast_to(terms, (max_steps, len(terms))), jnp.int32(0), jnp.int32(0))
+    run, _ = iterate(advance, unsettled, (fixed, tolerance), run, max_steps)
     taken = jnp.arange(max_steps)[:, None] < run.num_steps
     return run._replace(history=jnp.where(taken, run.history, latest(run)[None]))
 

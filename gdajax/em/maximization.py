@@ -1,7 +1,7 @@
-"""The M step: `estimate`, with the rule for singular covariances settled before the loop."""
+"""The M step: the `Step` of `fit`, with the dropped columns and the fallback fixed beforehand."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,17 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._base.pytree import pytree
-from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt
+from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, repeated, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
 from gdajax.covariance import Covariance, Factor, StoredCovariance, Support
 from gdajax.covariance.full import FullFactor
 from gdajax.covariance.moments import Moments, standardised_trace
-from gdajax.fitting.record import sample_behind
-from gdajax.fitting.regularizers import Regularizer
-from gdajax.fitting.repair import Shares, shrunk
+from gdajax.fitting.regularizers import Regularizer, requirement
 from gdajax.fitting.stats import Stats
+from gdajax.fitting.step import Evidence, Step
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Sharing
-
-T = TypeVar("T")
 
 # A class whose variances are under 1/this of the pooled ones has a lower floor, in proportion.
 TIGHT_CLASS = 100
@@ -40,7 +37,7 @@ class Expected(NamedTuple):
     """Of the K·M components, with G covariances."""
     fourth: Float[Array, " g"] | None
     """`Moments.fourth`, if the regularizer reads it; negative until it has been measured."""
-    stretch: Float[Array, " g"]
+    expansion: Float[Array, " g"]
     """The factor by which parameter expansion has divided each covariance; 1 without it."""
 
 
@@ -64,12 +61,6 @@ def rows_needed(correlated: bool, support: Support) -> Array | int:
     return support.size + 1 if correlated else 2
 
 
-def repeated(tree: T, count: int) -> T:
-    """Each entry of the leading axis several times in a row, so that there are `count`."""
-    longer: T = jax.tree.map(lambda a: jnp.repeat(a, count // len(a), 0), tree)
-    return longer
-
-
 def map_matrices(function: Any, *factors: Factor) -> Factor:
     """Apply a function to the arrays of factors that have one entry for each matrix."""
     own: Any = factors
@@ -83,24 +74,22 @@ def _choose(flags: Bool[Array, " g"], if_true: Factor, if_false: Factor) -> Fact
 
 
 @pytree
-class Regularized:
+class GaussianFourth:
     """A regularizer that is given a Gaussian's fourth moments where none have been measured."""
 
     regularizer: Regularizer
 
     def __call__(self, moments: Moments) -> Moments:
-        if getattr(self.regularizer, "needs_rows", False):
-            squares = moments.covariance.square_trace(inverse_sqrt(moments.scale))
-            trace = standardised_trace(moments.covariance, moments.scale)
-            fourth = 2 * squares + (trace**2 if moments.covariance.correlated else squares)
-            if moments.fourth is not None:
-                fourth = jnp.where(moments.fourth < 0, fourth, moments.fourth)
-            moments = moments.replace(fourth=fourth)
-        return self.regularizer(moments)
+        squares = moments.covariance.square_trace(inverse_sqrt(moments.scale))
+        trace = standardised_trace(moments.covariance, moments.scale)
+        fourth = 2 * squares + (trace**2 if moments.covariance.correlated else squares)
+        if moments.fourth is not None:
+            fourth = jnp.where(moments.fourth < 0, fourth, moments.fourth)
+        return self.regularizer(moments.replace(fourth=fourth))
 
     @property
     def requirement(self) -> str:
-        return getattr(self.regularizer, "requirement", "it must return finite Moments.")
+        return requirement(self.regularizer)
 
     def __repr__(self) -> str:
         return repr(self.regularizer)
@@ -148,35 +137,33 @@ class Safeguard:
 
     def start(self, expected: Expected) -> Floored:
         """The state before the first M step."""
-        never, factor = jnp.zeros_like(expected.stretch, bool), None
+        never, factor = jnp.zeros_like(expected.expansion, bool), None
         if self.centres is not None:
             covariance, support = expected.stats.covariance, self.pooled.support
             shapes = jax.eval_shape(lambda: covariance.factor(support)[0])
             factor = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return Floored(never, never, never, jnp.zeros_like(expected.stretch), factor)
+        return Floored(never, never, never, jnp.zeros_like(expected.expansion), factor)
 
-    def factor(
-        self, covariance: Covariance, expected: Expected, evidence: Moments, before: Floored
-    ) -> tuple[Factor, Floored]:
-        """The factors to use. `evidence` is the textbook estimate, with the shrinkage it got."""
-        plain, inflation = covariance.factor(self.pooled.support)
-        raised, under = self._raised(covariance, expected.stretch, plain, inflation)
+    def factor(self, step: Step, expected: Expected, before: Floored) -> tuple[Factor, Floored]:
+        """The factors to use in place of the step's own."""
+        plain, inflation = step.factor, step.inflation
+        raised, under = self._raised(step.covariance, expected.expansion, plain, inflation)
         if before.factor is None:
             return raised, before._replace(under=under, collapsed=under)
         # On the way to a collapse, an estimate passes through values that look sound. A step at the
         # floor sheds the rows that it was leaving, and so tells the two cases apart.
-        sound, blur = self._is_sound(plain, inflation, expected.stats.offsets, evidence)
+        sound, blur = self._is_sound(step, expected.stats.offsets)
         accepted = under & before.under & sound
         exempt = accepted | (under & before.exempt)
         factor = _choose(accepted, plain, _choose(exempt, before.factor, raised))
         return factor, Floored(under, under & ~accepted, exempt, jnp.where(sound, blur, 0), factor)
 
-    def _is_sound(
-        self, factor: Factor, inflation: Array, offsets: Array, evidence: Moments
-    ) -> tuple[Bool[Array, " g"], Float[Array, " g"]]:
+    def _is_sound(self, step: Step, offsets: Array) -> tuple[Array, Array]:
         """Whether each covariance rests on ample rows and is more than rounding, and its blur."""
-        assert self.centres is not None
-        factor, offsets, evidence = lax.stop_gradient((factor, offsets, evidence))
+        assert self.centres is not None and step.fallback is not None
+        shrinkage = step.regularized.shrinkage + step.fallback.reported(step.textbook.shared)
+        factor, offsets, textbook = lax.stop_gradient((step.factor, offsets, step.textbook))
+        inflation = step.inflation
         sizes = jnp.maximum(abs(offsets) / 2, abs(offsets - repeated(self.centres, len(offsets))))
         sizes = sizes.reshape(len(inflation), -1, sizes.shape[1]).max(1)
         rounding = ROUNDINGS * jnp.finfo(sizes.dtype).eps * sizes[:, None]
@@ -187,26 +174,26 @@ class Safeguard:
         blur = jnp.sqrt((errors**2).sum(1).max(1)) / ROUNDINGS
         resolved = (ROUNDINGS * blur < 1) & (inflation * FLOOR < 1)
         # A regularizer can lend a spread to a column that has none in any component.
-        spread = sqrt(evidence.pooled().variances()) > rounding[:, 0]
+        spread = sqrt(textbook.pooled().variances()) > rounding[:, 0]
         resolved &= (spread | ~factor.support.kept[None]).all(1)
-        needed = rows_needed(evidence.covariance.correlated, factor.support) + SPARE_ROWS
-        ample = (evidence.by_group(evidence.rows) >= needed) | (evidence.shrinkage > 0)
+        needed = rows_needed(textbook.covariance.correlated, factor.support) + SPARE_ROWS
+        ample = (textbook.by_group(textbook.rows) >= needed) | (shrinkage > 0)
         return resolved & ample, blur
 
     def _raised(
-        self, covariance: Covariance, stretch: Array, plain: Factor, inflation: Array
+        self, covariance: Covariance, expansion: Array, plain: Factor, inflation: Array
     ) -> tuple[Factor, Bool[Array, " g"]]:
         """The factors under the constraint, and which of them it binds.
 
         Parameter expansion is undone for those, since it does not climb under the constraint.
         """
         pooled, support = self.pooled, self.pooled.support
-        amounts = repeated(self.amounts, len(stretch))
+        amounts = repeated(self.amounts, len(expansion))
         if not isinstance(pooled, FullFactor):
             assert isinstance(covariance, StoredCovariance)
             variances, least = covariance.variances(), amounts[:, None] * self.sds[None] ** 2
             low = ((variances < least) & support.kept[None]).any(-1)
-            raised = jnp.maximum(variances * jnp.where(low, stretch, 1)[:, None], least)
+            raised = jnp.maximum(variances * jnp.where(low, expansion, 1)[:, None], least)
             return covariance.from_products(raised).factor(support)[0], low
 
         assert isinstance(plain, FullFactor)
@@ -216,19 +203,15 @@ class Safeguard:
             relative = matmul(whitening, matmul(covariance.dense(), whitening.mT))
             stand_ins = jnp.diag(1 - support.mask)[None]
             inner, least = jax.vmap(floored_whitening)(
-                relative * stretch[:, None, None] + stand_ins, amounts
+                relative * expansion[:, None, None] + stand_ins, amounts
             )
-            low = suspect & ((least < amounts * stretch) | jnp.isinf(inflation))
+            low = suspect & ((least < amounts * expansion) | jnp.isinf(inflation))
             raised = matmul(inner, whitening) * support.mask[None, :, None]
             return jnp.where(low[:, None, None], raised, plain.whitening), low
 
         suspect = covariance.is_singular(inflation) | (amounts * self._traces(plain) > 1)
         whitening, low = branch(suspect, raise_eigenvalues, lambda: (plain.whitening, suspect))
         return replace(plain, whitening=whitening), low
-
-
-def _textbook(stats: Stats, fourth: Array | None) -> Moments:
-    return Moments.of(stats, unbiased=False).replace(fourth=fourth).filled()
 
 
 def _by_class(stats: Stats, num_classes: int) -> Stats:
@@ -248,7 +231,7 @@ def _by_class(stats: Stats, num_classes: int) -> Stats:
 def maximize(
     expected: Expected,
     safeguard: Safeguard,
-    regularizer: Regularized | None,
+    regularizer: Regularizer | None,
     shared: Sharing,
     before: Floored,
 ) -> tuple[Params, Floored, Float[Array, " d"]]:
@@ -256,45 +239,19 @@ def maximize(
 
     The prior of the components is their share of all rows.
     """
-    stats, groups = expected.stats, len(expected.stretch)
-    count = len(stats.offsets)
-
-    def regularized(stats: Stats, fourth: Array | None) -> Moments:
-        moments = _textbook(stats, fourth)
-        return moments if regularizer is None else regularizer(moments)
-
+    stats, count = expected.stats, len(expected.stats.offsets)
+    grouped = evidence = Evidence(stats, stats.kind, expected.fourth)
+    if shared == "class":
+        grouped = replace(evidence, stats=_by_class(stats, len(expected.expansion)))
+    step = Step.of(grouped, regularizer, False, safeguard.pooled.support, safeguard.shrinks)
+    factor, floored = safeguard.factor(step, expected, before)
+    shares, no_cause = stats.counts / stats.counts.sum(), jnp.zeros_like(stats.counts)
+    params = step._replace(factor=factor).params(evidence, regularizer, shares, no_cause)
     if shared == "class":
         # A covariance is regularized by the rows of its whole class, and a mean by its own.
         covariance, fourth = repeated((stats.covariance, expected.fourth), count)
-        offsets = regularized(replace(stats, covariance=covariance), fourth).offsets
-        grouped = _by_class(stats, groups)
-        moments = regularized(grouped, expected.fourth)
-    else:
-        grouped, moments = stats, regularized(stats, expected.fourth)
-        offsets = moments.offsets
-    estimate, fallback = branch(
-        safeguard.shrinks,
-        lambda: shrunk(moments, safeguard.shrinks),
-        lambda: (moments.covariance, Shares.none(moments)),
-    )
-    textbook, replaced = Moments.of(grouped, unbiased=False), fallback.reported(moments.shared)
-    evidence = textbook.replace(shrinkage=moments.shrinkage + replaced)
-    factor, floored = safeguard.factor(estimate, expected, evidence, before)
-    if shared == "class":
+        each = Evidence(replace(stats, covariance=covariance), stats.kind, fourth)
         factor = map_matrices(lambda array: repeated(array, count), factor)
-    rule = regularizer and regularizer.regularizer
-    sample = sample_behind(textbook, moments, rule, fallback)
-    params = Params(
-        stats.origin,
-        offsets,
-        factor,
-        stats.counts / stats.counts.sum(),
-        stats.counts,
-        repeated(moments.shrinkage, count),
-        repeated(replaced, count),
-        jnp.zeros_like(stats.counts),
-        repeated(sample, count),
-        stats.kind,
-        stats.shared,
-    )
-    return params, floored, moments.scale
+        offsets = each.estimates(regularizer, False)[1].offsets
+        params = replace(params, offsets=offsets, factor=factor)
+    return params, floored, step.regularized.scale

@@ -1,38 +1,48 @@
 """From a user's rows and options to the arguments of the EM engine."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.arrays import AnyArray, Data, as_array, check_count, check_flag, on_host
-from gdajax._base.checks import check_memory
+from gdajax._base.arrays import AnyArray, Data, as_array, on_host
+from gdajax._base.checks import (
+    NOT_NEGATIVE,
+    PROPER_SHARE,
+    check_class_prior,
+    check_count,
+    check_flag,
+    check_memory,
+)
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
-from gdajax.covariance import Kind, LowRank, structure_of
 from gdajax.covariance.moments import Moments
 from gdajax.em.basis import may_need_basis
-from gdajax.em.maximization import FLOOR, Regularized
-from gdajax.fitting.estimation import FromRows, estimate_checked
-from gdajax.fitting.regularizers import Regularizer, as_pytree
+from gdajax.em.maximization import FLOOR, GaussianFourth
+from gdajax.fitting.estimation import estimate_from
+from gdajax.fitting.regularizers import Regularizer, as_pytree, needs_rows
 from gdajax.fitting.repair import shrunk
 from gdajax.fitting.stats import Stats, summarize_rows
-from gdajax.models.base import check_class_prior
+from gdajax.fitting.step import Evidence
+from gdajax.kinds import KindLike, kind_of
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Sharing
 from gdajax.scoring.scores import predict
 
-Summarize = Callable[[Rows, Kind, bool, Hashable | None], tuple[Stats, Rows | None]]
+MAX_STEPS, TOLERANCE = 500, 1e-5
+
+Summarize = Callable[[Rows, KindLike, bool, Hashable | None], tuple[Stats, Rows | None]]
 """From rows to the statistics of one Gaussian for each class, and any rows that have just those."""
 
 
 def summarize_plainly(
-    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None
+    rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None
 ) -> tuple[Stats, Rows]:
     return summarize_rows(rows, kind, shared, axis_name), rows
 
@@ -83,11 +93,16 @@ def _cautious(moments: Moments) -> Moments:
     return moments.replace(covariance=shrunk(moments, jnp.asarray(True))[0])
 
 
-def _number(value: ArrayLike, name: str, rule: str, holds: Callable[[Any], Any]) -> Any:
-    """A scalar option, checked if it can be read, and otherwise NaN if it is bad."""
-    if np.ndim(value) or not (is_traced(value) or holds(np.asarray(value, float))):
-        raise ValueError(f"{name} must be one number, {rule}, not {value!r}.")
-    return jnp.where(holds(value), value, jnp.nan) if is_traced(value) else value
+class Options(NamedTuple):
+    """What all the EM fits take from their caller."""
+
+    covariance: KindLike = "full"
+    shared: Sharing = False
+    class_prior: Data | None = None
+    regularizer: Regularizer | None = None
+    floor: ArrayLike | None = None
+    tolerance: ArrayLike = TOLERANCE
+    max_steps: int = MAX_STEPS
 
 
 @pytree
@@ -100,7 +115,7 @@ class Problem:
     stats: Stats
     reference: Params
     class_prior: AnyArray | None
-    regularizer: Regularized | None
+    regularizer: Regularizer | None
     floor: ArrayLike
     tolerance: ArrayLike
     yields: bool = static()
@@ -114,57 +129,46 @@ class Problem:
 
     @property
     def independent(self) -> bool:
-        """Whether each class has a likelihood of its own."""
-        return self.shared is not True and self.labeled is None
+        """Whether each class has a likelihood of its own. A constraint may tie them together."""
+        return self.shared is not True and self.labeled is None and kind_of(self.stats.kind).plain
 
     @classmethod
     def of(
         cls,
         rows: Rows,
         labeled: AnyArray | None,
-        *,
-        covariance: Kind,
-        shared: Sharing,
-        class_prior: Data | None,
-        regularizer: Regularizer | None,
-        floor: ArrayLike | None,
-        tolerance: ArrayLike,
-        max_steps: int,
+        options: Options,
         axis_name: Hashable | None,
+        *,
         summarize: Summarize = summarize_plainly,
         incomplete: bool = False,
         models: int = 1,
     ) -> Self:
         """Check everything. `models` is the number of Gaussians that the fit holds for a class."""
-        if isinstance(covariance, LowRank):
-            raise ValueError("EM fits take covariance='full', 'diagonal' or 'spherical'.")
+        covariance, shared, class_prior, regularizer, floor, tolerance, max_steps = options
+        kind = kind_of(covariance, "em")
         shared = shared if shared == "class" else check_flag(shared, "shared, unless 'class',")
         max_steps, width = check_count(max_steps, "max_steps"), rows.x.shape[1]
         yields, floor = floor is None, FLOOR if floor is None else floor
-        floor = _number(floor, "floor", "between 0 and 1", lambda v: (v > 0) & (v < 1))
-        tolerance = _number(tolerance, "tolerance", "not negative", lambda v: v >= 0)
+        floor = PROPER_SHARE.check(floor, "floor")
+        tolerance = NOT_NEGATIVE.check(tolerance, "tolerance")
         prior = check_class_prior(class_prior, rows.num_classes)
-        entries = width ** structure_of(covariance).axes
+        entries = width**kind.structure.axes
         check_memory(
             f"EM for {rows.num_classes * models:,} Gaussians of {width:,} features",
             models * (rows.num_classes * (width + max_steps + (shared is not True) * entries)),
             rows.dtype,
             "Use shared=True or covariance='diagonal', or fewer components, restarts or steps.",
         )
-        wrapped = as_pytree(regularizer, covariance)
-        regularized = None if wrapped is None else Regularized(wrapped)
-        given = rows
+        regularized, given = as_pytree(regularizer), rows
+        if regularized is not None and needs_rows(regularized):
+            regularized = GaussianFourth(regularized)
 
         def plain_fit(rows: Rows, prior: Any, regularizer: Any) -> tuple[Stats, Params]:
             stats, behind = summarize(rows, covariance, shared is True, axis_name)
-
-            def check() -> None:
-                given.check_values(allow_nan=incomplete)
-
-            params = estimate_checked(
-                stats, covariance, prior, regularizer, False, FromRows(), behind, axis_name, check
-            )
-            return stats, params
+            check = functools.partial(given.check_values, allow_nan=incomplete)
+            arguments = Evidence(stats, covariance), prior, regularizer, False
+            return stats, estimate_from(*arguments, behind, axis_name, check)
 
         if rows.y.ndim == 2:
             labeled = None if labeled is None else for_each_class(labeled, rows.num_classes)
@@ -178,10 +182,11 @@ class Problem:
             rows = replace(rows, y=labels)
         stats, reference = plain_fit(rows, prior, regularized)
         chunk = centred_chunk(rows) if incomplete else rows.whole()
-        # Regularizers and missing cells are tied to the columns as they are.
-        whitens = regularizer is None and not incomplete and may_need_basis(reference, stats)
-        options = floor, tolerance, yields, max_steps, shared, incomplete, whitens, axis_name
-        return cls(chunk, labeled, stats, reference, prior, regularized, *options)
+        # Constraints, regularizers and missing cells are tied to the columns as they are.
+        any_basis = kind.plain and regularizer is None and not incomplete
+        whitens = any_basis and may_need_basis(reference, stats)
+        settings = floor, tolerance, yields, max_steps, shared, incomplete, whitens, axis_name
+        return cls(chunk, labeled, stats, reference, prior, regularized, *settings)
 
 
 def centred_chunk(rows: Rows) -> Chunk:

@@ -7,14 +7,16 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gdajax._base.arrays import Data, check_count
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_count
 from gdajax._base.pytree import is_traced
 from gdajax.em.engine import report, solve
 from gdajax.em.expectation import Gaussian
-from gdajax.em.fitting import MAX_STEPS, RESTARTS, TOLERANCE, choose_start
+from gdajax.em.fitting import RESTARTS, choose_start
 from gdajax.em.loop import Info
-from gdajax.em.problem import Problem, training_rows
-from gdajax.models.mixture import Mixture, class_parameters
+from gdajax.em.problem import Options, Problem, training_rows
+from gdajax.models.counts import class_parameters
+from gdajax.models.mixture import Mixture
 
 
 class Selection(NamedTuple):
@@ -45,8 +47,9 @@ def select_mixture(
 ) -> tuple[Mixture, Selection]:
     """`fit_mixture` with the component counts that have the least BIC. It cannot be traced.
 
-    Each class chooses its own count. With `shared=True` or `labeled`, the classes are fitted
-    together, and choose one count for all. Weights are counts here, so their scale matters.
+    Each class chooses its own count. With `shared=True`, `labeled` or a constrained kind, the
+    classes are fitted together, and choose one count for all. Weights are counts here, so their
+    scale matters.
 
     Args:
         key: for the k-means++ starts.
@@ -63,16 +66,7 @@ def select_mixture(
         >>> info.num_components
         (2, 1)
     """
-    defaults: dict[str, Any] = {
-        "covariance": "full",
-        "shared": False,
-        "class_prior": None,
-        "regularizer": None,
-        "floor": None,
-        "tolerance": TOLERANCE,
-        "max_steps": MAX_STEPS,
-    }
-    if unknown := sorted(options.keys() - defaults.keys()):
+    if unknown := sorted(options.keys() - Options._fields):
         raise TypeError(f"select_mixture has no option {unknown[0]!r}.")
     if is_traced(key, x, y, weights, labeled, options):
         raise TypeError(
@@ -84,7 +78,7 @@ def select_mixture(
     counts = np.unique([check_count(count, "Each candidate") for count in candidates])
     restarts, most = check_count(num_restarts, "num_restarts"), int(counts.max())
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
-    problem = Problem.of(rows, mask, **defaults | options, axis_name=None, models=most * restarts)
+    problem = Problem.of(rows, mask, Options(**options), None, models=most * restarts)
 
     def fit_with(chosen: Any, width: int) -> Any:
         places = np.arange(width)[None] < np.broadcast_to(chosen, rows.num_classes)[:, None]
@@ -104,5 +98,5 @@ def select_mixture(
     chosen = counts[np.where(passed_over | np.isnan(bic), np.inf, bic).argmin(0)]
     final = fit_with(chosen, int(chosen.max()))
     choice = tuple(np.broadcast_to(chosen, rows.num_classes).tolist())
-    info = report(final.info, problem)
+    info = report(final, problem)
     return final.mixture, Selection(choice, tuple(counts.tolist()), bic, passed_over, info)

@@ -11,11 +11,11 @@ from jaxtyping import Bool, Float
 from gdajax._base.arrays import AnyArray
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree
-from gdajax._kernels.arithmetic import divide
+from gdajax._kernels.arithmetic import divide, repeated
 from gdajax._kernels.kmeans import kmeans, weighted_means
 from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
-from gdajax.em.maximization import Expected, repeated
+from gdajax.em.maximization import Expected
 from gdajax.em.problem import Problem
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture

@@ -12,22 +12,24 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from gdajax._base.arrays import AnyArray, Data, aligned, check_flag, float_type, on_host
+from gdajax._base.arrays import AnyArray, Data, aligned, float_type, on_host
+from gdajax._base.checks import check_flag
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide
-from gdajax._kernels.blocks import Axes, Blocks, sum_blocks, total
+from gdajax._kernels.blocks import Blocks, sum_blocks
 from gdajax._kernels.components import component_distances
+from gdajax._kernels.devices import Axes, on_devices, total
 from gdajax._kernels.medians import column_medians
-from gdajax.covariance import Kind
-from gdajax.em.engine import on_devices, report, single_component, solve
+from gdajax.em.engine import report, single_component, solve
 from gdajax.em.expectation import Components, Design, Gaussian, Terms, by_covariance, divide_rows
 from gdajax.em.loop import Info
 from gdajax.em.maximization import FLOOR
-from gdajax.em.problem import Problem, summarize_plainly, training_rows
+from gdajax.em.problem import Options, Problem, summarize_plainly, training_rows
 from gdajax.em.starts import FromPlainFit
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats
+from gdajax.kinds import KindLike, kind_of
 from gdajax.models.mixture import Sharing
 from gdajax.models.student import Student, log_constant, log_kernel
 
@@ -72,8 +74,8 @@ class HeavyTails(Gaussian):
         x = own.rows_of(block)
         distances = component_distances(x, own.metric)
         width, inverse = (sds > 0).sum(dtype=sds.dtype), 1 / own.extra[:, None, None]
-        trust = (1 + width * inverse) / (1 + distances * inverse)
-        return Terms(x, _log_density(distances, own.extra, width), trust)
+        influence = (1 + width * inverse) / (1 + distances * inverse)
+        return Terms(x, _log_density(distances, own.extra, width), influence)
 
     def improve(self, components: Components, design: Design) -> Self:
         # A step on the likelihood itself (ECME, Liu and Rubin 1994) is far quicker than EM's.
@@ -87,12 +89,16 @@ class HeavyTails(Gaussian):
         step = divide(slope, jnp.abs(curvature) + 2 * jnp.abs(slope))
         return replace(self, df=jnp.clip(self.df * jnp.exp(step), LEAST_DF, MOST_DF))
 
-    def stretch(self, counts: Array, trusted: Array, design: Design) -> Array:
-        # The mean trust is 1 at the maximum. Dividing by it gets there in a few steps, not in
+    def expansion(self, counts: Array, influential: Array, design: Design) -> Array:
+        if not kind_of(design.kind).plain:  # A constraint may leave the scale no freedom.
+            return super().expansion(counts, influential, design)
+        # The mean influence is 1 at the maximum. Dividing by it gets there in a few steps, not in
         # about d/ν of them (Kent, Tyler and Vardi 1994; Liu, Rubin and Wu 1998).
         df = jnp.minimum(self.df, 1 / jnp.finfo(counts.dtype).eps)[:, None]
-        counts, trusted = (by_covariance(df * part, design.shared) for part in (counts, trusted))
-        return jnp.where(counts == 0, 1, divide(trusted, counts))
+        counts, influential = (
+            by_covariance(df * part, design.shared) for part in (counts, influential)
+        )
+        return jnp.where(counts == 0, 1, divide(influential, counts))
 
     def num_parameters(self, present: Array, shared: Sharing) -> Array | int:
         return (1 if shared else present.sum()) if self.estimated else 0
@@ -116,7 +122,7 @@ def _tamed_weights(chunk: Chunk, axis_name: Hashable | None) -> Array:
 
 
 def _summarize_tamed(
-    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None
+    rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None
 ) -> tuple[Stats, Rows]:
     """One gross outlier would make a plain fit singular, and its floor higher than the rest."""
     weights = _tamed_weights(rows.whole(), axis_name)
@@ -144,7 +150,7 @@ def fit_student(
     *,
     df: Data | None = None,
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     class_prior: Data | None = None,
     weights: Data | None = None,
@@ -174,19 +180,8 @@ def fit_student(
     """
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
     family = HeavyTails(jnp.asarray(_checked_df(df, rows)), df is None)
-    problem = Problem.of(
-        rows,
-        mask,
-        covariance=covariance,
-        shared=check_flag(shared, "shared"),
-        class_prior=class_prior,
-        regularizer=regularizer,
-        floor=floor,
-        tolerance=tolerance,
-        max_steps=max_steps,
-        axis_name=axis_name,
-        summarize=_summarize_tamed,
-    )
-    solution = solve(problem, family, FromPlainFit())
-    params, info = single_component(solution)
-    return Student(params, solution.family.df), report(info, problem)
+    shared = check_flag(shared, "shared")
+    options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
+    problem = Problem.of(rows, mask, options, axis_name, summarize=_summarize_tamed)
+    solution = single_component(solve(problem, family, FromPlainFit()))
+    return Student(solution.mixture.components, solution.family.df), report(solution, problem)

@@ -1,9 +1,5 @@
 """What happened in a fit."""
 
-import itertools
-import sys
-import traceback
-import warnings
 from typing import Any
 
 import jax
@@ -13,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from gdajax._base.arrays import Names
+from gdajax._base.faults import warn
 from gdajax._base.pytree import is_traced, pytree, static
 from gdajax.fitting.repair import CAUSES
 from gdajax.models.gaussian import Params, over_batch
@@ -114,15 +111,6 @@ def _diagnose(params: Params) -> Diagnosis:
         cause=params.cause.astype(jnp.int32),
         names=params.origin.names,
     )
-
-
-def warn(message: str, category: type[Warning]) -> None:
-    """A warning that points at the first line outside this package."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = itertools.takewhile(
-        lambda f: f.f_globals.get("__name__", "").startswith("gdajax."), frames
-    )
-    warnings.warn(message, category, stacklevel=len(list(inside)) + 1)
 
 
 def warn_of_lost_columns(lost: Any, params: Params) -> None:

@@ -6,16 +6,17 @@ from collections.abc import Hashable
 import jax.numpy as jnp
 from jax import lax
 
-from gdajax._base.arrays import Data, check_flag
-from gdajax._base.checks import check_memory, fits_in_memory
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_flag
+from gdajax._base.chunks import one_ahead
 from gdajax._base.rows import Rows
-from gdajax.covariance import Kind, LowRank, structure_of
-from gdajax.fitting.estimation import FromRows, estimate_checked
+from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fourth_moments import fourth_moments
 from gdajax.fitting.precision import with_enough_digits
-from gdajax.fitting.regularizers import Regularizer
-from gdajax.fitting.stats import stats_size, summarize_rows
-from gdajax.kinds.low_rank import class_members, is_wide, residual_count
+from gdajax.fitting.regularizers import Regularizer, needs_rows
+from gdajax.fitting.stats import summarize_rows
+from gdajax.fitting.step import Evidence
+from gdajax.kinds import KindLike, kind_of, structure_of
 from gdajax.models.gaussian import Params
 
 
@@ -24,7 +25,7 @@ def fit(
     y: Data,
     *,
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     class_prior: Data | None = None,
     weights: Data | None = None,
@@ -41,7 +42,7 @@ def fit(
         x: rows `(n, d)`.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_classes: K. It is needed when the labels are traced.
-        covariance: `"full"`, `"diagonal"`, `"spherical"` or `LowRank(rank)`.
+        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` such as the low-rank one.
         shared: whether all classes have one covariance, which makes the boundaries linear.
         class_prior: `(K,)`, normalised here; by default, the classes' shares of the weight.
         weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
@@ -67,7 +68,7 @@ def fit(
 
 def fit_rows(
     rows: Rows,
-    kind: Kind,
+    kind: KindLike,
     shared: bool,
     class_prior: Data | None,
     regularizer: Regularizer | None,
@@ -75,31 +76,12 @@ def fit_rows(
     axis_name: Hashable | None = None,
 ) -> Params:
     """`fit` for checked rows and flags, in the rows' own working type."""
-    extra = FromRows() if axis_name is not None else _low_rank_route(rows, kind, shared)
-    stats = summarize_rows(rows, kind if extra.chunk is None else "diagonal", shared, axis_name)
-    if getattr(regularizer, "needs_rows", False):
+    route = None if axis_name is not None else kind_of(kind).route(rows, shared)
+    stats, fourth = summarize_rows(rows, "diagonal" if route else kind, shared, axis_name), None
+    if needs_rows(regularizer):
         options = structure_of(kind).correlated, unbiased
         parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
-        fourth = functools.reduce(jnp.add, parts)
-        extra = extra._replace(fourth=fourth if axis_name is None else lax.psum(fourth, axis_name))
-    return estimate_checked(stats, kind, class_prior, regularizer, unbiased, extra, rows, axis_name)
-
-
-def _low_rank_route(rows: Rows, kind: Kind, shared: bool) -> FromRows:
-    """The rows, if covariances are better built from them than from d×d statistics."""
-    width, count = rows.x.shape[1], residual_count(rows)
-    if isinstance(kind, LowRank):
-        members = class_members(rows, shared)
-        longest = count if members is None else members.shape[1]
-        too_large = not fits_in_memory(stats_size(rows, kind, shared), rows.dtype)
-        if longest < width or (members is not None and too_large):
-            return FromRows(rows.whole(), members)
-    elif structure_of(kind).correlated and is_wide(rows):
-        check_memory(
-            f"Full covariances for {rows.num_classes:,} classes in {count:,} × {width:,} data",
-            count * (width + count * (1 if shared else rows.num_classes)),
-            rows.dtype,
-            "Use shared=True, covariance=LowRank(rank) or covariance='diagonal'.",
-        )
-        return FromRows(rows.whole())
-    return FromRows()
+        fourth = functools.reduce(jnp.add, one_ahead(parts))
+        fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
+    evidence = Evidence(stats, kind, fourth, route)
+    return estimate_from(evidence, class_prior, regularizer, unbiased, rows, axis_name)

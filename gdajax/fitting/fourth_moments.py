@@ -5,23 +5,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gdajax._base.rows import Chunk
 from gdajax._kernels.arithmetic import divide, inverse_sqrt
 from gdajax._kernels.by_class import sum_by_class
-from gdajax._kernels.devices import row_layout
+from gdajax._kernels.devices import Axes, on_devices, total
 from gdajax._kernels.loops import sum_rows
 from gdajax._kernels.platforms import Tuning, tuned
-from gdajax.covariance.moments import Moments
-from gdajax.fitting.stats import Stats, by_group
-from gdajax.kinds.low_rank import residuals_of
+from gdajax.covariance.moments import by_group
+from gdajax.fitting.stats import Stats
+from gdajax.kinds.residuals import residuals_of
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def fourth_moments(stats: Stats, chunk: Chunk, correlated: bool, unbiased: bool) -> Array:
     """These rows' part of the mean ‖r·rᵀ‖² of the standardised residuals, for each covariance."""
-    scales = inverse_sqrt(Moments.of(stats, unbiased=unbiased).scale)
+    scales = inverse_sqrt(stats.moments(unbiased=unbiased).scale)
     num_classes, cost = chunk.num_classes, len(scales) * chunk.y.size // len(chunk.y)
 
     def part(tuning: Tuning, fixed: Any, rows: Any, fresh: Array) -> Array:
@@ -37,13 +37,9 @@ def fourth_moments(stats: Stats, chunk: Chunk, correlated: bool, unbiased: bool)
     def kernel(tuning: Tuning, fixed: Any, rows: Any) -> Array:
         return sum_rows(functools.partial(part, tuning), fixed, rows, tuning.chunk // cost)
 
-    fixed = stats.origin, stats.offsets, scales, chunk.origin
-    rows = chunk.x, *chunk.memberships()[:2]
-    if (layout := row_layout(chunk.x)) is None:
-        sums = tuned(kernel, fixed, rows)
-    else:
-        axes = layout.axes
-        sums = layout.run(
-            lambda *own: lax.psum(tuned(kernel, *own), axes), fixed, rows, reduces=True
-        )
+    def local(fixed: Any, rows: Any, axes: Axes) -> Array:
+        return total(tuned(kernel, fixed, rows), axes)
+
+    fixed, rows = (stats.origin, stats.offsets, scales, chunk.origin), chunk.memberships()[:2]
+    sums = on_devices(local, fixed, (chunk.x, *rows), reduces=True)
     return divide(by_group(sums, stats.shared), by_group(stats.counts, stats.shared))

@@ -1,52 +1,76 @@
 """Values for `regularizer=`. They are pytrees, so their numbers can be traced and mapped over."""
 
 from collections.abc import Callable
-from dataclasses import field, replace
-from typing import ClassVar, Protocol
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gdajax._base.checks import AMOUNT, SHARE, Range
 from gdajax._base.closures import Closure
 from gdajax._base.pytree import is_traced, pytree, static
-from gdajax._kernels.arithmetic import divide, sqrt
-from gdajax.covariance import Kind, LowRank
+from gdajax._kernels.arithmetic import divide, nan_if, sqrt
 from gdajax.covariance.moments import Moments, identity_intensity
-from gdajax.covariance.woodbury import LowRankCovariance
 
 
 class Regularizer(Protocol):
     """A function, or a callable pytree, from the textbook `Moments` to better ones.
 
-    It reports a bad setting by returning NaN in `shrinkage`. Two optional attributes are read:
-    `requirement`, a sentence for the error that then follows, and `needs_rows`, which asks `fit`
-    for `Moments.fourth`.
+    It reports a bad setting by returning NaN in `shrinkage`. Three optional attributes are read:
+    `requirement`, a sentence for the error that then follows; `needs_rows`, which asks `fit` for
+    `Moments.fourth`; and a method `leave_one_out(intensity)`.
+
+    That method gives the regularizer to apply without each row. A `LinearShrinkage` is then scored
+    in closed form. `intensity` is `params.shrinkage` of the fit to all rows, or None when a tuner
+    asks before any fit; a regularizer that needs it then returns None.
     """
 
     def __call__(self, moments: Moments, /) -> Moments: ...
 
 
-def as_pytree(regularizer: Regularizer | None, kind: Kind) -> Regularizer | None:
-    """The regularizer as an argument that `jit` accepts, for a fit of that kind."""
+def needs_rows(regularizer: Regularizer | None) -> bool:
+    """Whether it reads `Moments.fourth`."""
+    return getattr(regularizer, "needs_rows", False)
+
+
+def requirement(regularizer: Regularizer | None) -> str:
+    """What it asks of its settings."""
+    return getattr(regularizer, "requirement", "it must return finite Moments.")
+
+
+def is_built_in(regularizer: Regularizer | None) -> bool:
+    """Whether it is one of this package's pytrees, which read nothing outside themselves."""
+    return type(regularizer).__module__.startswith("gdajax.")
+
+
+def leave_one_out_form(regularizer: Any, intensity: Array | None) -> Regularizer | None:
+    """What to apply without each row; None if that needs the rows, or the missing intensity."""
+    # A subclass that changes the rule must not inherit the form of the old one.
+    owners = regularizer, *type(regularizer).__mro__
+    members = (getattr(owner, "__dict__", {}) for owner in owners)
+    nearest = next(names for names in members if "leave_one_out" in names or "__call__" in names)
+    form = regularizer.leave_one_out(intensity) if "leave_one_out" in nearest else regularizer
+    return None if needs_rows(form) else form
+
+
+def as_pytree(regularizer: Regularizer | None, compact: bool = False) -> Regularizer | None:
+    """The regularizer as an argument that `jit` accepts, for a kind that may be `compact`."""
     if regularizer is None:
         return None
     if isinstance(regularizer, type) or not callable(regularizer):
         raise TypeError(
             f"regularizer must be None or an instance, such as Ridge(0.1), not {regularizer!r}."
         )
-    if type(regularizer) is Friedman and isinstance(kind, LowRank):
-        pooling = regularizer.pooling
-        idle = not is_traced(pooling) and not np.any(np.asarray(pooling))
-        return replace(regularizer, _pools=False) if idle else regularizer
-    if type(regularizer).__module__.startswith("gdajax."):
+    if not is_built_in(regularizer):
+        return _Custom(Closure.of(regularizer), needs_rows(regularizer), requirement(regularizer))
+    if not compact or not isinstance(regularizer, Friedman | LinearShrinkage):
         return regularizer
-    return _Custom(
-        Closure.of(regularizer),
-        getattr(regularizer, "needs_rows", False),
-        getattr(regularizer, "requirement", "it must return finite Moments."),
-    )
+    # Pooling makes a compact model larger, so a share that is known to be 0 is left out.
+    idle = not is_traced(regularizer.pooling) and not np.any(np.asarray(regularizer.pooling))
+    return replace(regularizer.leave_one_out(None), pooling=None) if idle else regularizer
 
 
 @pytree
@@ -66,24 +90,60 @@ class _Custom:
 
 def _pooling_exactly(step: Callable[[Moments], Moments], moments: Moments) -> Moments:
     """`step(moments)`, in which classes with axes of their own may take on each other's."""
-
-    def keeping_shape(moments: Moments, keeps: bool) -> Moments:
-        if not isinstance(moments.covariance, LowRankCovariance):
-            return moments
-        return moments.replace(covariance=replace(moments.covariance, keeps_shape=keeps))
-
-    return keeping_shape(step(keeping_shape(moments, False)), True)
+    moments = step(moments.replace(covariance=moments.covariance.pooling_exactly(True)))
+    return moments.replace(covariance=moments.covariance.pooling_exactly(False))
 
 
-def _setting(value: ArrayLike, moments: Moments, most: float = jnp.inf) -> Array:
-    """A scalar setting, once for each covariance; NaN if it is outside 0..most."""
-    number = jnp.asarray(value, moments.shrinkage.dtype)
-    if number.ndim:
+def _scalar(value: ArrayLike) -> ArrayLike:
+    if shape := np.shape(value):
         raise ValueError(
-            f"A regularizer takes scalars, not shape {number.shape}. Use jax.vmap for a grid."
+            f"A regularizer takes scalars, not shape {shape}. Use jax.vmap for a grid."
         )
-    valid = (number >= 0) & (number <= most) & jnp.isfinite(number)
-    return jnp.broadcast_to(jnp.where(valid, number, jnp.nan), moments.shrinkage.shape)
+    return value
+
+
+@pytree
+class LinearShrinkage:
+    """The rule of which `Friedman` and `Ridge` are cases. Leave-one-out has a closed form for it.
+
+    With scatters W_k and W, divisors ν_k and ν, λ = `pooling`, γ = `shrinkage` and ρ = `ridge`:
+
+        C_k = ((1−λ)·W_k + λ·W) / ((1−λ)·ν_k + λ·ν),   Σ_k = (1−γ)·C_k + (γ·tr(C_k)/d + ρ)·I.
+
+    Each is None, one number or `(K,)`. The features are in units of their pooled within-class
+    standard deviations or, without `standardize`, all in one unit, the root of the mean variance.
+    """
+
+    pooling: ArrayLike | None = None
+    shrinkage: ArrayLike | None = None
+    ridge: ArrayLike | None = None
+    standardize: bool = static(default=True)
+
+    limits: ClassVar[dict[str, Range]] = {"pooling": SHARE, "shrinkage": SHARE, "ridge": AMOUNT}
+    requirement: ClassVar[str] = "its shares must lie between 0 and 1, and no ridge be negative."
+
+    def settings(self, count: int, dtype: Any) -> list[Array]:
+        """λ, γ and ρ for each of `count` covariances; NaN where they are out of range."""
+        given = [(getattr(self, name), limits) for name, limits in self.limits.items()]
+        values = (r.or_nan(jnp.asarray(0 if v is None else v, dtype)) for v, r in given)
+        return [jnp.broadcast_to(value.ravel()[:count], (count,)) for value in values]
+
+    def __call__(self, moments: Moments) -> Moments:
+        pooling, shrinkage, ridge = self.settings(len(moments.shrinkage), moments.shrinkage.dtype)
+        unit = moments.scale if self.standardize else jnp.ones_like(moments.scale)
+        if self.pooling is not None:
+            borrowed = pooling * moments.divisors.sum()
+            shares = divide(borrowed, (1 - pooling) * moments.by_group(moments.divisors) + borrowed)
+            moments = _pooling_exactly(lambda own: own.pool(shares), moments)
+        if self.shrinkage is not None:
+            moments = moments.shrink(shrinkage, unit)
+        if self.ridge is not None:
+            amounts = ridge if self.standardize else ridge * moments.scale.mean()
+            moments = moments.replace(covariance=moments.covariance.add_diagonal(amounts, unit))
+        return moments.replace(shrinkage=nan_if(jnp.isnan(pooling), shrinkage + ridge))
+
+    def leave_one_out(self, intensity: Array | None) -> Self:
+        return self
 
 
 @pytree
@@ -101,21 +161,15 @@ class Friedman:
     pooling: ArrayLike
     shrinkage: ArrayLike
     standardize: bool = static(default=True)
-    # Cleared where `pooling` is known to be 0, since pooling makes a `LowRank` model larger.
-    _pools: bool = field(default=True, repr=False, kw_only=True, metadata={"static": True})
 
     requirement: ClassVar[str] = "pooling and shrinkage must lie between 0 and 1."
 
     def __call__(self, moments: Moments) -> Moments:
-        pooling, shrinkage = (
-            _setting(value, moments, 1) for value in (self.pooling, self.shrinkage)
-        )
-        borrowed = pooling * moments.divisors.sum()
-        shares = divide(borrowed, (1 - pooling) * moments.by_group(moments.divisors) + borrowed)
-        unit = moments.scale if self.standardize else jnp.ones_like(moments.scale)
-        if self._pools:
-            moments = _pooling_exactly(lambda own: own.pool(shares), moments)
-        return moments.shrink(jnp.where(jnp.isnan(pooling), pooling, shrinkage), unit)
+        return Friedman.leave_one_out(self, None)(moments)
+
+    def leave_one_out(self, intensity: Array | None) -> LinearShrinkage:
+        shares = _scalar(self.pooling), _scalar(self.shrinkage)
+        return LinearShrinkage(*shares, standardize=self.standardize)
 
 
 @pytree
@@ -127,9 +181,15 @@ class Ridge:
     requirement: ClassVar[str] = "amount must be finite and not negative."
 
     def __call__(self, moments: Moments) -> Moments:
-        amounts = _setting(self.amount, moments)
-        covariance = moments.covariance.add_diagonal(amounts, moments.scale)
-        return moments.replace(covariance=covariance, shrinkage=amounts)
+        return Ridge.leave_one_out(self, None)(moments)
+
+    def leave_one_out(self, intensity: Array | None) -> LinearShrinkage:
+        return LinearShrinkage(ridge=_scalar(self.amount))
+
+
+def _held_intensity(_: Any, intensity: Array | None) -> LinearShrinkage | None:
+    """Without a row, the intensity stays that of all the rows."""
+    return None if intensity is None else LinearShrinkage(shrinkage=intensity)
 
 
 @pytree
@@ -141,6 +201,7 @@ class LedoitWolf:
     """
 
     needs_rows: ClassVar[bool] = True
+    leave_one_out = _held_intensity
 
     def __call__(self, moments: Moments) -> Moments:
         to_likelihood = divide(moments.by_group(moments.divisors), moments.by_group(moments.counts))
@@ -155,6 +216,8 @@ class OAS:
     The rule is that of Chen, Wiesel, Eldar and Hero (2010) in scikit-learn's form, on standardised
     residuals: each class's, or the pooled ones if `shared`.
     """
+
+    leave_one_out = _held_intensity
 
     def __call__(self, moments: Moments) -> Moments:
         rows = moments.by_group(moments.rows)
@@ -173,10 +236,11 @@ class ShrunkenCentroids:
 
     threshold: ArrayLike
 
+    limits: ClassVar[dict[str, Range]] = {"threshold": AMOUNT}
     requirement: ClassVar[str] = "threshold must be finite and not negative."
 
     def __call__(self, moments: Moments) -> Moments:
-        threshold = _setting(self.threshold, moments)
+        threshold = AMOUNT.or_nan(jnp.full_like(moments.shrinkage, _scalar(self.threshold)))
         errors, growth = centroid_errors(moments)
         steps = threshold[0] * errors
         centre = moments.centre()[None]

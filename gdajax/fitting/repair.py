@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._base.origin import Origin
-from gdajax._kernels.arithmetic import divide, poison, select
-from gdajax._kernels.cholesky import is_ill_conditioned, least_share, least_variance
-from gdajax._kernels.control import branch
+from gdajax._kernels.arithmetic import divide, nan_if, select
+from gdajax._kernels.cholesky import least_share, least_variance
+from gdajax._kernels.control import branch, in_two_attempts
 from gdajax._kernels.devices import varying_like
 from gdajax.covariance import Covariance, Factor, Support
 from gdajax.covariance.base import TIGHT
@@ -148,14 +148,12 @@ def evidently_singular(moments: Moments, support: Support) -> Array:
     return (_causes(moments, support) < 3) & (moments.by_group(moments.counts) > 0)
 
 
-def only_shrunk(moments: Moments, support: Support) -> tuple[Repair, Array]:
-    """`repair` of evidently singular classes without roots, and whether it needs them after all."""
-    shares = fallback_shares(moments)
-    factor, inflation = shares.applied(moments).factor(support)
-    tight = moments.pooled().factor(support)[1][0] * TIGHT >= 1
+def only_shrunk(moments: Moments, factor: Factor, shares: Shares) -> tuple[Repair, Array]:
+    """`repair` of evidently singular classes without roots, and whether a column is tight."""
+    support = factor.support
     cause = jnp.where(evidently_singular(moments, support), _causes(moments, support), 0)
-    result = Repair(factor, shares, cause.astype(inflation.dtype), jnp.zeros_like(support.kept))
-    return result, tight | is_ill_conditioned(inflation).any()
+    result = Repair(factor, shares, cause.astype(shares.target.dtype), jnp.zeros_like(support.kept))
+    return result, moments.pooled().factor(support)[1][0] * TIGHT >= 1
 
 
 def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool) -> Repair:
@@ -175,21 +173,18 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     causes, present = _causes(moments, resolved), moments.by_group(moments.counts) > 0
     evident = evidently_singular(moments, resolved) & (not regularized)
 
-    def attempt(state: Any, first: Array) -> tuple[Any, None]:
+    def needed(state: Any, first: Array) -> Array:
+        return jnp.where(first, ~state[2].any(), state[2].any() | faint.any())
+
+    def factorise(state: Any, first: Array) -> Any:
         shrinks = state[2].any()
-
-        def factorise() -> Any:
-            chosen = select(shrinks, shares, lifted).applied(moments)
-            factor, inflation = chosen.factor(select(first & ~shrinks, resolved, support))
-            found = first & ~shrinks & covariance.is_singular(inflation)
-            return factor, inflation, state[2] | found
-
-        needed = jnp.where(first, ~shrinks, shrinks | faint.any())
-        return branch(needed, factorise, lambda: state), None
+        chosen = select(shrinks, shares, lifted).applied(moments)
+        factor, inflation = chosen.factor(select(first & ~shrinks, resolved, support))
+        return factor, inflation, state[2] | (first & ~shrinks & covariance.is_singular(inflation))
 
     start = varying_like((plain.factor, zeros, evident), moments)
-    (factor, inflation, singular), _ = lax.scan(attempt, start, jnp.array([True, False]))
-    shares = poison(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))
+    factor, inflation, singular = in_two_attempts(needed, factorise, start)
+    shares = nan_if(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))
     cause = jnp.where(singular & present, causes, 0).astype(zeros.dtype)
     swamped = singular.any() & support.kept & (columns.unit < covariance.least_ridge())
     return Repair(factor, shares, cause, columns.lost | swamped)

@@ -7,42 +7,43 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.chunks import one_ahead
+from gdajax._base.faults import on_need
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, NeedsDouble, Rows
 from gdajax._kernels.arithmetic import divide, matmul
-from gdajax._kernels.devices import row_layout, varying_like
-from gdajax._kernels.loops import even_chunks
-from gdajax._kernels.platforms import CPU
+from gdajax._kernels.devices import Axes, row_axes, varying_like
+from gdajax._kernels.loops import cached_chunks
 from gdajax._kernels.roots import Guide, Tally, add_rows, joined_across
 from gdajax.covariance.full import RootCovariance
-from gdajax.fitting.stats import Stats, by_group, least_chunk_bytes
-from gdajax.kinds.low_rank import residuals_of
+from gdajax.covariance.moments import by_group
+from gdajax.fitting.stats import Stats, least_chunk_bytes
+from gdajax.kinds.residuals import residuals_of
 
 T = TypeVar("T")
 
 
 def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
-    """Of these rows' residuals, a stretch at a time. The weights of each covariance sum to 1."""
+    """Of these rows' residuals, a segment at a time. The weights of each covariance sum to 1."""
     total, (groups, width) = len(chunk.x), guide.sds.shape
-    most = max(CPU.chunk // width, 2 * groups * width) * total // chunk.y.size
-    count, size = even_chunks(total, most)
+    copies = chunk.y.size // total  # A row with responsibilities has a residual for each class.
+    count, size = cached_chunks(total, width * copies, 2 * groups * width // copies)
     counts = jnp.broadcast_to(by_group(stats.counts, stats.shared), stats.counts.shape)
 
-    def add_stretch(index: Array, tally: Tally) -> Tally:
+    def add_segment(index: Array, tally: Tally) -> Tally:
         start = jnp.minimum(index * size, total - size)
         rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), chunk.rows)
         repeats = jnp.maximum(index * size, 0 if chunk.repeats is None else chunk.repeats) - start
-        part = replace(chunk.with_rows(chunk.origin, rows), repeats=repeats)
+        part = replace(chunk.with_rows(rows), repeats=repeats)
         values, labels, weights = residuals_of(
             part.features(stats.origin), *part.memberships()[:2], stats.offsets
         )
         return add_rows(tally, guide, values, labels, divide(weights, counts[labels]))
 
     empty = varying_like(Tally.empty(stats.offsets, guide.upper), (stats, chunk))
-    tally: Tally = lax.fori_loop(0, count, add_stretch, empty)
+    tally: Tally = lax.fori_loop(0, count, add_segment, empty)
     return tally
 
 
@@ -50,16 +51,12 @@ def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
 def _tally(stats: Stats, chunk: Chunk, axis_name: Hashable | None) -> tuple[Guide, Tally]:
     stats, chunk = lax.stop_gradient((stats, chunk))
     guide = Guide.of(stats.covariance.entries)
-    if (layout := row_layout(chunk.x)) is None:
-        tally = _local_tally(stats, guide, chunk)
-    else:
-        axes = layout.axes
 
-        def on_device(fixed: Any, rows: Any) -> Tally:
-            stats, guide, origin = fixed
-            return joined_across(_local_tally(stats, guide, chunk.with_rows(origin, rows)), axes)
+    def local(fixed: tuple[Stats, Guide], own: Chunk, axes: Axes) -> Tally:
+        tally = _local_tally(*fixed, own)
+        return joined_across(tally, axes) if axes else tally
 
-        tally = layout.run(on_device, (stats, guide, chunk.origin), chunk.rows, reduces=True)
+    tally = chunk.on_devices(local, (stats, guide))
     return guide, tally if axis_name is None else joined_across(tally, axis_name)
 
 
@@ -77,7 +74,7 @@ class Source:
     @property
     def is_spread(self) -> bool:
         """Whether `sharpen` exchanges statistics along a named axis."""
-        spread = self.chunk is not None and row_layout(self.chunk.x) is not None
+        spread = self.chunk is not None and bool(row_axes(self.chunk.x))
         return spread or self.axis_name is not None
 
     def sharpen(self, stats: Stats) -> Stats:
@@ -102,30 +99,22 @@ def source_of(
         return Source(rows.whole(), None, axis_name)
     if rows.may_retry:
         raise NeedsDouble
-    total = None
-    for chunk in rows.chunks(least_chunk_bytes(rows, stats.kind, stats.shared)):
-        guide, part = _tally(stats, chunk, axis_name)
-        total = part if total is None else jax.block_until_ready(_joined(total, part))
-    assert total is not None
-    return Source(None, (guide, total))
+    chunks = rows.chunks(least_chunk_bytes(rows, stats.kind, stats.shared))
+    parts = one_ahead(_tally(stats, chunk, axis_name) for chunk in chunks)
+    return Source(None, functools.reduce(lambda a, b: (a[0], _joined(a[1], b[1])), parts))
 
 
-def on_need(
+def with_roots_on_need(
     run: Callable[[Source | None], tuple[T, Array]],
     stats: Stats,
     rows: Rows | None,
-    axis_name: Hashable | None,
+    axis_name: Hashable | None = None,
     *,
     traced: bool,
 ) -> T:
-    """The result of `run(source)`, which compiles the rare path only if it is given a source.
+    """The result of `run(source)`. Without a source, its second result says if it needs one."""
 
-    Without one, its second result says whether that path is needed. Few data sets need it, so an
-    eager call tries without first.
-    """
-    if not traced:
-        result, needed = run(None)
-        traced = is_traced(needed)
-        if not traced and not np.asarray(needed):
-            return result
-    return run(source_of(stats, rows, axis_name, traced=traced))[0]
+    def complete(lacking: T | None) -> T:
+        return run(source_of(stats, rows, axis_name, traced=lacking is None))[0]
+
+    return on_need(lambda: run(None), complete, traced=traced)

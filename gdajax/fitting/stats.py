@@ -11,17 +11,24 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, check_flag, float_type
-from gdajax._base.checks import check_memory
+from gdajax._base.arrays import Data, float_type
+from gdajax._base.checks import check_flag, check_memory
+from gdajax._base.chunks import one_ahead
+from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.pytree import is_traced, jit, pytree, static
 from gdajax._base.rows import Chunk, Rows
-from gdajax._kernels.arithmetic import all_finite, divide, poison
-from gdajax._kernels.devices import from_first, row_layout
-from gdajax._kernels.loops import batched_in_cache, fold_stretches
+from gdajax._kernels.arithmetic import all_finite, divide, nan_if, short_sum, weighted_sum
+from gdajax._kernels.cholesky import least_variance
+from gdajax._kernels.devices import Axes, from_first
+from gdajax._kernels.loops import batched_in_cache, fold_segments
 from gdajax._kernels.moments import class_moments, exact_total
-from gdajax.covariance import Kind, StoredCovariance, structure_of
+from gdajax.covariance import StoredCovariance
+from gdajax.covariance.dependence import SEPARATING_SCALE
+from gdajax.covariance.moments import Moments, by_group
 from gdajax.fitting.ranges import check_digits, out_of_range
+from gdajax.kinds import KindLike, kind_of, structure_of
+from gdajax.kinds.low_rank import SMALLER_MODELS
 from gdajax.models.base import describe
 
 # Rows are split only into parts that are this many times the size of their statistics.
@@ -41,7 +48,7 @@ class Stats:
     """The class means, measured from `origin`; 0 for a class with no rows."""
     covariance: StoredCovariance
     """The maximum-likelihood covariances: one for each class, or one pooled if `shared`."""
-    kind: Kind = static()
+    kind: KindLike = static()
     shared: bool = static()
 
     @property
@@ -59,13 +66,35 @@ class Stats:
         """The sums of weighted outer products about the class means."""
         return self.covariance.scaled(by_group(self.counts, self.shared))
 
+    def moments(self, *, unbiased: bool) -> Moments:
+        """The estimate before any constraint or regularizer."""
+        counts, row_weight = self.counts, jnp.minimum(1, self.mean_weight)
+        divisors = counts
+        if unbiased:
+            # With fractional weights, one row leaves a rounding error in place of 0.
+            divisors = counts - row_weight
+            divisors = jnp.where(divisors <= 4 * jnp.finfo(counts.dtype).eps * counts, 0, divisors)
+        correction = divide(by_group(counts, self.shared), by_group(divisors, self.shared))
+        covariance, sizes = self.covariance.scaled(correction), (counts, divisors, row_weight)
+        shrinkage, scale = jnp.zeros_like(correction), jnp.zeros_like(self.offsets[0])
+        moments = Moments(self.offsets, covariance, shrinkage, *sizes, scale, None, self.shared)
+        offsets = jnp.where(counts[:, None] == 0, moments.centre()[None], self.offsets)
+        moments = moments.replace(offsets=offsets)
+        within = weighted_sum(moments.divisor_shares(), covariance.variances())
+        between = covariance.as_variances(short_sum(moments.deviations() ** 2, 0))
+        floor = least_variance(within.dtype)
+        return moments.replace(scale=jnp.where(within < floor, SEPARATING_SCALE * between, within))
+
     def __repr__(self) -> str:
         return describe("Stats", self.offsets, f"covariance={self.kind!r}", f"shared={self.shared}")
 
 
-def by_group(values: Float[Array, " k"], shared: bool) -> Float[Array, " g"]:
-    """Totals for each covariance: the classes' own values, or their sum if they share one."""
-    return values.sum(keepdims=True) if shared else values
+def check_stats(stats: Stats, caller: str) -> None:
+    """Raise unless these are the statistics of one data set."""
+    if not isinstance(stats, Stats):
+        raise TypeError(f"{caller} takes the Stats from summarize, not {type(stats).__name__}.")
+    if stats.offsets.ndim != 2:
+        raise ValueError(f"{stats} has batch axes. Use jax.vmap({caller}), or merge_all first.")
 
 
 def summarize(
@@ -73,7 +102,7 @@ def summarize(
     y: Data,
     *,
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     weights: Data | None = None,
     axis_name: Hashable | None = None,
@@ -84,7 +113,7 @@ def summarize(
         x: rows `(n, d)`. A NumPy array, memory-mapped or not, is read a chunk at a time.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_classes: K. Give it when a chunk may lack the last class, or the labels are traced.
-        covariance: `"full"`, `"diagonal"`, `"spherical"` or `LowRank(rank)`.
+        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` such as the low-rank one.
         shared: whether to keep one pooled covariance in place of one for each class.
         weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
         axis_name: inside `shard_map` or `vmap`, the axis over which the rows are divided.
@@ -99,81 +128,64 @@ def summarize(
 
 
 def checked_summary(
-    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None = None
+    rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None = None
 ) -> Stats:
     """`summarize_rows`, which outside a transformation raises for bad values."""
     stats = summarize_rows(rows, kind, shared, axis_name)
-    if not is_traced(stats.count_parts) and np.isnan(stats.count_parts).any():
+    if shows_nan(stats.count_parts):
         rows.check_values()
         raise ValueError(out_of_range(stats))
     return stats
 
 
-def stats_size(rows: Rows | Chunk, kind: Kind, shared: bool) -> int:
-    """The number of elements in the statistics of these rows."""
-    width = rows.x.shape[1]
-    entries: int = width ** structure_of(kind).axes
-    return rows.num_classes * width + (1 if shared else rows.num_classes) * entries
-
-
-def least_chunk_bytes(rows: Rows, kind: Kind, shared: bool) -> int:
+def least_chunk_bytes(rows: Rows, kind: KindLike, shared: bool) -> int:
     """A chunk this large costs much more to summarize than its statistics cost to merge."""
-    return MERGE_MARGIN * stats_size(rows, kind, shared) * rows.dtype.itemsize
+    return MERGE_MARGIN * kind_of(kind).stats_size(rows, shared) * rows.dtype.itemsize
 
 
 def summarize_rows(
-    rows: Rows, kind: Kind, shared: bool, axis_name: Hashable | None = None
+    rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None = None
 ) -> Stats:
     """`summarize` for rows whose shapes are checked. Bad values give NaN."""
-    size = stats_size(rows, kind, shared)
+    size = kind_of(kind).stats_size(rows, shared)
     check_memory(
         f"Statistics for {rows.num_classes:,} classes of {rows.x.shape[1]:,} features",
         size,
         rows.dtype,
-        "Use shared=True, covariance='diagonal', or fit with covariance=LowRank(rank).",
+        SMALLER_MODELS,
     )
-    total: Stats | None = None
-    for chunk in rows.chunks(least_chunk_bytes(rows, kind, shared)):
-        part: Stats = _summarize_chunk(chunk, kind, shared, axis_name)
-        if total is not None and not is_traced(total.offsets):
-            total.offsets.block_until_ready()  # At most two chunks are in memory at once.
-        total = part if total is None else _merge(total, part)
-    assert total is not None
+    chunks = rows.chunks(least_chunk_bytes(rows, kind, shared))
+    parts = (_summarize_chunk(chunk, kind, shared, axis_name) for chunk in chunks)
+    total: Stats = functools.reduce(_merge, one_ahead(parts))
     if isinstance(rows.x, np.ndarray) and loses_digits(rows.x, rows.dtype) and not is_traced(total):
         check_digits(total, rows)
     return total
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _summarize_chunk(chunk: Chunk, kind: Kind, shared: bool, axis_name: Hashable | None) -> Stats:
-    layout = row_layout(chunk.x)
-    if layout is None:
-        local = functools.partial(_summarize_local, kind=kind, shared=shared)
-        stats = batched_in_cache(local, chunk.x.size * chunk.num_classes)(chunk)
-    else:
+def _summarize_chunk(
+    chunk: Chunk, kind: KindLike, shared: bool, axis_name: Hashable | None
+) -> Stats:
+    def of_rows(origin: Origin | None, rows: Any) -> Stats:
+        return _summarize_at_once(replace(chunk.with_rows(rows), origin=origin), kind, shared)
 
-        def on_device(origin: Origin | None, rows: Any) -> Stats:
-            own = chunk.with_rows(origin, rows)
-            return merge_across(_summarize_local(own, kind, shared), layout.axes)
+    def in_segments(own: Chunk) -> Stats:
+        if own.repeats is not None:
+            return _summarize_at_once(own, kind, shared)
+        width, converts = own.x.shape[1], own.x.dtype != float_type(own.x)
+        least = MERGE_MARGIN * kind_of(kind).stats_size(own, shared) // width
+        return fold_segments(of_rows, _merge, own.origin, own.rows, width, least, converts)
 
-        stats = layout.run(on_device, chunk.origin, chunk.rows, reduces=True)
+    def local(_: None, own: Chunk, axes: Axes) -> Stats:
+        if axes:
+            return merge_across(in_segments(own), axes)
+        return batched_in_cache(in_segments, own.x.size * own.num_classes)(own)
+
+    stats = chunk.on_devices(local, None)
     return stats if axis_name is None else merge_across(stats, axis_name)
 
 
-def _summarize_local(chunk: Chunk, kind: Kind, shared: bool) -> Stats:
-    if chunk.repeats is not None:
-        return _summarize_at_once(chunk, kind, shared)
-
-    def of_rows(origin: Origin | None, rows: Any) -> Stats:
-        return _summarize_at_once(chunk.with_rows(origin, rows), kind, shared)
-
-    width = chunk.x.shape[1]
-    least = MERGE_MARGIN * stats_size(chunk, kind, shared) // width
-    converts = chunk.x.dtype != float_type(chunk.x)
-    return fold_stretches(of_rows, _merge, chunk.origin, chunk.rows, width, least, converts)
-
-
-def _summarize_at_once(chunk: Chunk, kind: Kind, shared: bool) -> Stats:
+def _summarize_at_once(chunk: Chunk, kind: KindLike, shared: bool) -> Stats:
     structure, x = structure_of(kind), chunk.x.astype(float_type(chunk.x))
     labels, weights, bad = chunk.memberships()
     products: Any = "outer" if structure.correlated else "squares"
@@ -186,7 +198,7 @@ def _summarize_at_once(chunk: Chunk, kind: Kind, shared: bool) -> Stats:
     offsets = jnp.where(moments.count_parts[0, :, None] == 0, 0, pivots + moments.shifts)
     covariance = structure.from_products(moments.covariance)
     bad |= ~all_finite(offsets, covariance.variances(), moments.count_parts)
-    count_parts, offsets = poison(bad, (moments.count_parts, offsets))
+    count_parts, offsets = nan_if(bad, (moments.count_parts, offsets))
     return Stats(origin, count_parts, moments.mean_weight, offsets, covariance, kind, shared)
 
 
@@ -199,15 +211,13 @@ def merge(a: Stats, b: Stats) -> Stats:
         >>> merge(first, second).means.tolist()
         [[2.0], [7.0]]
     """
-    if not isinstance(a, Stats) or not isinstance(b, Stats):
-        raise TypeError(f"merge takes two Stats, not {type(a).__name__} and {type(b).__name__}.")
+    for stats in a, b:
+        check_stats(stats, "merge")
     if (a.kind, a.shared, a.offsets.shape) != (b.kind, b.shared, b.offsets.shape):
         raise ValueError(
             f"Cannot merge {a} with {b}. Give summarize the same num_classes, covariance and "
             "shared for every chunk."
         )
-    if a.offsets.ndim != 2:
-        raise ValueError(f"{a} has batch axes. Use jax.vmap(merge), or merge_all to reduce one.")
     if a.origin.names != b.origin.names:
         if a.origin.names and b.origin.names:
             raise ValueError(f"Cannot merge the columns {a.origin.names} with {b.origin.names}.")

@@ -4,13 +4,13 @@ from gdajax._base.extras import require
 
 require("numpyro", "numpyro")
 
-from gdajax.em import ConvergenceWarning
-from gdajax.mcmc.diagnostics import Info
-from gdajax.mcmc.export import pointwise_log_likelihood, to_arviz
-from gdajax.mcmc.mixture import mixture_model
-from gdajax.mcmc.models import gaussian_model, replay
-from gdajax.mcmc.priors import LKJ, Hierarchical, InverseWishart, Prior
-from gdajax.mcmc.sampling import sample, sample_mixture
+from gdajax.em import ConvergenceWarning  # noqa: E402
+from gdajax.mcmc.diagnostics import Info  # noqa: E402
+from gdajax.mcmc.export import pointwise_log_likelihood, to_arviz  # noqa: E402
+from gdajax.mcmc.mixture import mixture_model  # noqa: E402
+from gdajax.mcmc.models import gaussian_model, replay  # noqa: E402
+from gdajax.mcmc.priors import LKJ, Hierarchical, InverseWishart, Prior  # noqa: E402
+from gdajax.mcmc.sampling import sample, sample_mixture  # noqa: E402
 
 __all__ = [
     "LKJ",

@@ -14,8 +14,8 @@ from jaxtyping import Bool, Float
 
 from gdajax._kernels.arithmetic import einsum, matmul
 from gdajax._kernels.cholesky import inverse_cholesky
+from gdajax._kernels.gamma import log_gamma_height
 from gdajax._kernels.roots import cholesky_from_root
-from gdajax.models.student import log_gamma_height
 
 Blocks = Float[Array, "g b p p"]
 Live = Bool[Array, "b p"]

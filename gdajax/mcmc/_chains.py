@@ -17,10 +17,9 @@ from numpyro.infer import NUTS
 from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
-from gdajax._base.arrays import check_count, check_flag
-from gdajax._base.checks import check_memory
+from gdajax._base.checks import PROPER_SHARE, check_count, check_flag, check_memory
 from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import poison
+from gdajax._kernels.arithmetic import nan_if
 from gdajax.mcmc.diagnostics import Info, convergence, warn_if_poor
 
 # An eager run returns to Python this often, for the progress bar and for Ctrl-C.
@@ -215,7 +214,7 @@ def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) ->
     info = Info(
         unflatten(r_hat),
         unflatten(ess),
-        *poison(bad, (jnp.nanmax(r_hat), jnp.nanmin(ess))),
+        *nan_if(bad, (jnp.nanmax(r_hat), jnp.nanmin(ess))),
         history["diverging"],
         history["num_steps"] >= 2**settings.max_tree_depth - 1,
         history["num_steps"],
@@ -230,8 +229,7 @@ def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) ->
 def check_options(target: Any, progress_bar: bool) -> None:
     """Raise unless these suit `run`."""
     check_flag(progress_bar, "progress_bar")
-    if np.ndim(target) or not (is_traced(target) or 0 < target < 1):
-        raise ValueError(f"target_accept_prob must be between 0 and 1, not {target!r}.")
+    PROPER_SHARE.check(target, "target_accept_prob")
 
 
 def run(

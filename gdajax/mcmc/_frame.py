@@ -16,16 +16,16 @@ from gdajax import bayes
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import is_traced, pytree, static
 from gdajax._base.rows import Rows
-from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, matmul, poison, with_gradient_of
+from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, matmul, nan_if, with_gradient_of
 from gdajax._kernels.cholesky import least_share
 from gdajax.bayes.priors import pooled_variances
 from gdajax.bayes.updating import posterior_of
-from gdajax.covariance import Factor, Kind, StoredCovariance, Support
+from gdajax.covariance import Factor, StoredCovariance, Support
 from gdajax.covariance.diagonal import DiagonalFactor
 from gdajax.covariance.full import FullFactor
-from gdajax.covariance.moments import Moments
 from gdajax.fitting.sharpening import Source, source_of
 from gdajax.fitting.stats import Stats
+from gdajax.kinds import KindLike, kind_of
 from gdajax.mcmc import _blocks as blocks
 from gdajax.mcmc._blocks import Blocks, Live
 from gdajax.mcmc.priors import (
@@ -74,7 +74,7 @@ class Frame:
     covariance: Blocks
     """The maximum-likelihood covariances, whitened by W₀."""
     pooled_whitening: Blocks
-    kind: Kind = static()
+    kind: KindLike = static()
 
     @property
     def cells(self) -> int:
@@ -186,7 +186,7 @@ def _frame(
 ) -> tuple[Frame, Array]:
     stats, prior, support = posterior.stats, posterior.prior, posterior.prior.support
     counts, width = stats.counts, posterior.num_features
-    moments, present = Moments.of(stats, unbiased=True), counts > 0
+    moments, present = stats.moments(unbiased=True), counts > 0
     variances = pooled_variances(moments)
     stated = prior.scatter.variances().mean(0)
     unit = jnp.sqrt(jnp.where(variances > 0, variances, jnp.where(stated > 0, stated, 1)))
@@ -250,7 +250,7 @@ def _frame(
         df=df,
         covariance=with_gradient_of(rough, matmul(white.mT, white)),
         pooled_whitening=reference(blocks.in_groups(psi, 1), df.sum(keepdims=True)),
-        kind=stats.kind,
+        kind=kind_of(stats.kind).statistics,
     )
     bad = ~all_finite(posterior.df) | improper.any()
     return jax.tree.map(lambda leaf: _finished(leaf, bad), frame), improper
@@ -258,4 +258,4 @@ def _frame(
 
 def _finished(leaf: Array, bad: Array) -> Array:
     # NumPyro samples in JAX's default float type.
-    return leaf if leaf.dtype == bool else poison(bad, leaf.astype(jnp.result_type(float)))
+    return leaf if leaf.dtype == bool else nan_if(bad, leaf.astype(jnp.result_type(float)))

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float, Int
 
+from gdajax._base.faults import warn
 from gdajax._base.pytree import is_traced, pytree
 from gdajax.em import ConvergenceWarning
-from gdajax.fitting.diagnosis import warn
 
 MOST_R_HAT = 1.01
 LEAST_ESS_PER_CHAIN = 100

@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, check_flag
-from gdajax._base.checks import check_memory
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_flag, check_memory
 from gdajax._base.extras import require
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.bayes.averaging import Ensemble, ensemble_of
-from gdajax.em import Mixture
 from gdajax.mcmc.diagnostics import Info
 from gdajax.mcmc.read_outs import read_outs
 from gdajax.models.base import Model
+from gdajax.models.discriminant import discriminants
 from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 from gdajax.scoring.evaluation import query_rows
-from gdajax.scoring.scores import joint_scorer
 
 
 def pointwise_log_likelihood(
@@ -49,7 +49,7 @@ def pointwise_log_likelihood(
 def _pointwise(ensemble: Ensemble, x: Array, labels: Array, conditional: bool) -> Array:
     def one(member: Model) -> Array:
         rows = member.origin.rebase(x, ensemble.origin)
-        scores = joint_scorer(member, None, relative=conditional)(rows)
+        scores = discriminants(member, None, relative=conditional)(rows)
         scores = jax.nn.log_softmax(scores) if conditional else scores
         own = jnp.take_along_axis(scores, jnp.maximum(labels, 0)[:, None], 1)[:, 0]
         return jnp.where(labels < 0, jnp.nan, own)

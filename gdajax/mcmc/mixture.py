@@ -14,13 +14,13 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from gdajax._base.arrays import Data, on_host
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.checks import POSITIVE
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
-from gdajax._kernels.arithmetic import divide, log, poison
+from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.blocks import block_rows, class_totals, in_blocks
 from gdajax._kernels.components import Metric, component_distances
 from gdajax.bayes.families import family_of
-from gdajax.em import Mixture, responsibilities
 from gdajax.em.fitting import component_places
 from gdajax.fitting.stats import summarize_rows
 from gdajax.mcmc import _blocks as blocks
@@ -47,8 +47,9 @@ from gdajax.mcmc.priors import (
 )
 from gdajax.mcmc.read_outs import invariants
 from gdajax.models.base import check_model
-from gdajax.models.mixture import Sharing
+from gdajax.models.mixture import Mixture, Sharing
 from gdajax.scoring.evaluation import query_rows
+from gdajax.scoring.mixtures import responsibilities
 
 # A flatter Dirichlet lets components empty, and an empty one is a funnel for the sampler.
 MIXING_CONCENTRATION = 4.0
@@ -162,10 +163,8 @@ def check_mixture_priors(
                 "With a different number of components in each class, mixing_prior must be a "
                 "number: the Dirichlet's concentration."
             )
-    elif np.ndim(mixing_prior) or not (is_traced(mixing_prior) or 0 < mixing_prior < np.inf):
-        raise ValueError(
-            f"mixing_prior must be one positive number or a distribution, not {mixing_prior!r}."
-        )
+    else:
+        POSITIVE.check(mixing_prior, "mixing_prior, unless it is a distribution,")
     return check_prior(prior, layout.shared is True, class_prior=class_prior, mixing=mixing_prior)
 
 
@@ -228,7 +227,7 @@ class MixtureClassifier:
             value = sites.shares(name, prior, counts[sizes == size, :size], self.whiten)[0]
             parts.append(jnp.pad(value, ((0, 0), (0, sizes.max() - size))))
         mixing = jnp.concatenate(parts)[np.argsort(np.argsort(sizes, kind="stable"))]
-        return mixing if is_distribution(given) else poison(~(jnp.asarray(given) > 0), mixing)
+        return mixing if is_distribution(given) else nan_if(~(jnp.asarray(given) > 0), mixing)
 
     def __call__(self) -> Mixture:
         frame, seen, layout, counts = self.frame, self.seen, self.layout, self.seen.class_counts
@@ -245,7 +244,7 @@ class MixtureClassifier:
         joint = (shares[:, None] * mixing).ravel()
         components = as_params(frame, drawn, joint, layout.shared is True)
         bad = jnp.isnan(components.class_prior).any()
-        return Mixture(components, *poison(bad, (mixing, shares)), layout.shared)
+        return Mixture(components, *nan_if(bad, (mixing, shares)), layout.shared)
 
     def watched(self, model: Mixture, log_likelihood: Array) -> dict[str, Array]:
         """Quantities that do not change when components swap numbers."""

@@ -13,10 +13,11 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from gdajax._base.arrays import Data, check_flag, on_host
+from gdajax._base.arrays import Data, on_host
+from gdajax._base.checks import check_class_prior, check_flag
 from gdajax._base.pytree import is_traced, pytree, static
 from gdajax._base.rows import Rows
-from gdajax._kernels.arithmetic import divide, poison
+from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax.fitting.stats import Stats
 from gdajax.mcmc import _sites as sites
 from gdajax.mcmc._frame import Frame, frame_of
@@ -30,7 +31,7 @@ from gdajax.mcmc.priors import (
     sampled_part,
 )
 from gdajax.mcmc.read_outs import read_outs
-from gdajax.models.base import check_class_prior, normalise_prior
+from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def choose_coordinates(frame: Frame, prior: AnyPrior, whiten: bool | None) -> tu
     if whiten:
         return frame, True
     if not on_host(frame.support.mask):
-        return replace(frame, unit=poison(~frame.support.kept.all(), frame.unit)), False
+        return replace(frame, unit=nan_if(~frame.support.kept.all(), frame.unit)), False
     if (dropped := np.flatnonzero(np.asarray(frame.support.mask) < 0.5)).size:
         raise ValueError(
             f"Columns {dropped.tolist()} are constant or combinations of others, which only the "
@@ -84,7 +85,7 @@ def as_params(frame: Frame, drawn: sites.Gaussians, class_prior: Array, shared: 
     whitening = whitening if shared else jnp.repeat(whitening, count // len(whitening), 0)
     parts = frame.offsets(drawn.means), frame.factor(whitening), class_prior
     params = Params.assemble(
-        frame.origin, *poison(jnp.isnan(frame.unit).any(), parts), frame.kind, shared
+        frame.origin, *nan_if(jnp.isnan(frame.unit).any(), parts), frame.kind, shared
     )
     if drawn.strength is None:
         return params

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdajax._kernels.arithmetic import inverse_sqrt
-from gdajax.em import Mixture
+from gdajax.kinds import structure_of
 from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 
 
 def invariants(model: Mixture, *, centred: bool = False) -> dict[str, Array]:
@@ -31,7 +32,7 @@ def read_outs(model: Params | Mixture) -> dict[str, Array]:
     values = {"means": model.means, "class_prior": model.class_prior}
     if isinstance(model, Mixture):
         values |= {"mixing": model.mixing, **invariants(model)}
-    if model.kind != "full":
+    if not structure_of(model.kind).correlated:
         return values | {"scales": jnp.sqrt(model.variances)}
     covariances = model.covariances
     variances = jnp.diagonal(covariances, axis1=-2, axis2=-1)

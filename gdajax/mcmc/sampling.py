@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from gdajax._base.arrays import Data, check_flag
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_flag
 from gdajax._base.rows import Rows
 from gdajax.bayes.families import family_of
-from gdajax.covariance import Kind
-from gdajax.em import CollapseWarning, ConvergenceWarning, Mixture, fit_mixture
+from gdajax.em import CollapseWarning, ConvergenceWarning, fit_mixture
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.stats import Stats, summarize_rows
+from gdajax.kinds import KindLike
 from gdajax.mcmc._chains import Settings, check_options, run
 from gdajax.mcmc.diagnostics import Info
 from gdajax.mcmc.mixture import (
@@ -25,7 +26,7 @@ from gdajax.mcmc.mixture import (
 from gdajax.mcmc.models import Classifier
 from gdajax.mcmc.priors import AnyPrior, Distribution, Prior
 from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Sharing
+from gdajax.models.mixture import Mixture, Sharing
 
 
 def sample(
@@ -35,7 +36,7 @@ def sample(
     *,
     prior: AnyPrior | None = None,
     num_classes: int | None = None,
-    covariance: Kind | None = None,
+    covariance: KindLike | None = None,
     shared: bool | None = None,
     class_prior: Data | Distribution | None = None,
     weights: Data | None = None,
@@ -110,7 +111,7 @@ def sample_mixture(
     num_components: int | Sequence[int],
     prior: Prior | None = None,
     num_classes: int | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: Sharing = False,
     class_prior: Data | Distribution | None = None,
     mixing_prior: Data | Distribution = MIXING_CONCENTRATION,

@@ -1,45 +1,30 @@
 """What every classifier supplies, so that scoring, decisions and sampling are written once."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    as_array,
-    by_class,
-    check_range,
-    first_index,
-    float_type,
-    on_host,
-    rescaled,
-)
 from gdajax._base.origin import Origin
-from gdajax._kernels.distances import Polynomial, Scorer
+from gdajax._kernels.distances import Polynomial
 
 
 class Model(ABC):
     """Class densities and a class prior. Subclasses are pytrees with float leaves.
 
-    Besides the methods below, a model has two attributes, as fields or properties: `origin`, from
-    which its rows are measured, and `class_prior` `(K,)`. The methods see no batch axes.
+    A model has two attributes, as fields or properties: `origin`, from which its rows are measured,
+    and `class_prior` `(K,)`. With `scorer` it can be scored, with `marginal` it takes `observed=`,
+    and with `draw` it can be sampled. The methods see no batch axes.
     """
 
     origin: Origin
     class_prior: Array
 
-    @property
     @abstractmethod
-    def present(self) -> Bool[Array, "*batch k"]:
-        """Which classes have a density. The others get probability 0 under any prior."""
-
-    @abstractmethod
-    def scorer(self, *, relative: bool) -> Scorer:
+    def scorer(self, *, relative: bool) -> Callable[[Array], Array]:
         """A function from rows `(n, d)`, measured from `origin`, to log-densities `(n, K)`.
 
         With `relative`, it may leave out a term that is common to all classes, as posteriors do
@@ -47,17 +32,22 @@ class Model(ABC):
         alone is done before the function is returned, since it is called for many chunks.
         """
 
-    @abstractmethod
-    def scoring_cost(self) -> int:
-        """The array elements that scoring holds for each row; it sets the chunk size."""
-
-    @abstractmethod
     def marginal(self, observed: Bool[Array, " d"]) -> Self:
         """The model of the observed columns. Its rows keep all d, with 0 in the others."""
+        raise TypeError(f"A {type(self).__name__} has no method marginal, so it needs whole rows.")
 
-    @abstractmethod
     def draw(self, key: Array, y: Int[Array, " n"]) -> Float[Array, "n d"]:
         """A row of each given class, measured from `origin`."""
+        raise TypeError(f"A {type(self).__name__} has no method draw, so it cannot be sampled.")
+
+    @property
+    def present(self) -> Bool[Array, "*batch k"]:
+        """Which classes have a density. The others get probability 0 under any prior."""
+        return jnp.ones_like(self.class_prior, bool)
+
+    def scoring_cost(self) -> int:
+        """The array elements that scoring holds for each row; it sets the chunk size."""
+        return self.num_classes * self.num_features
 
     def polynomial(self, zero: Float[Array, " d"]) -> Polynomial | None:
         """Relative log-densities as a polynomial in rows whose origin is at `zero`, if possible.
@@ -85,29 +75,6 @@ def check_model(model: Any, expected: type[Model] = Model) -> None:
             f"The model has batch axes {batch}. Map over them with jax.vmap, for example "
             "jax.vmap(log_posterior, in_axes=(0, None))(models, x)."
         )
-
-
-def check_class_prior(class_prior: Data | None, num_classes: int) -> AnyArray | None:
-    """A given prior as an array, with its shape checked, and its values if they can be read."""
-    if class_prior is None:
-        return None
-    prior = as_array(by_class(class_prior, range(num_classes), "class_prior"), "class_prior")
-    if prior.shape != (num_classes,):
-        raise ValueError(f"class_prior must have shape ({num_classes},), not {prior.shape}.")
-    if len(class_prior) != num_classes:
-        raise ValueError(f"class_prior has {len(class_prior)} entries for {num_classes} classes.")
-    if on_host(prior):
-        values = np.asarray(prior)
-        if at := first_index(~((values >= 0) & np.isfinite(values))):
-            raise ValueError(
-                f"class_prior must be finite and not negative; class {at[0]} has {values[at]}."
-            )
-        if not values.any():
-            raise ValueError("class_prior is zero for every class.")
-        prior = rescaled(prior)
-        if prior.dtype.itemsize > float_type(prior).itemsize:
-            check_range(prior, "class_prior", float_type(prior))
-    return prior
 
 
 def normalise_prior(weights: Array, present: Bool[Array, " k"], dtype: Any) -> Float[Array, " k"]:

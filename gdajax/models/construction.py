@@ -12,26 +12,17 @@ from gdajax._base.arrays import (
     Data,
     Names,
     aligned,
-    check_flag,
-    check_range,
     column_names,
-    first_index,
     float_type,
     numbering,
     row_labels,
 )
+from gdajax._base.checks import check_class_prior, check_flag, check_representable
+from gdajax._base.faults import Faults
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import poison
-from gdajax.covariance import Kind, LowRank, structure_of
-from gdajax.models.base import check_class_prior, normalise_prior
+from gdajax.kinds import KindLike, kind_of, structure_of
+from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params
-
-_FAULTS = (
-    "The mean of class {} is not finite.",
-    "Covariance {} is not symmetric, or not finite.",
-    "Covariance {} is singular or not positive definite at working precision.",
-)
 
 
 def from_moments(
@@ -39,7 +30,7 @@ def from_moments(
     covariances: Data,
     *,
     class_prior: Data | None = None,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
 ) -> Params:
     """The classifier with these means and covariances.
@@ -60,9 +51,7 @@ def from_moments(
         >>> params.variances.tolist()
         [[4.0, 4.0], [4.0, 4.0]]
     """
-    if isinstance(covariance, LowRank):
-        raise ValueError("from_moments takes covariance='full', 'diagonal' or 'spherical'.")
-    shared, axes = check_flag(shared, "shared"), structure_of(covariance).axes
+    shared, axes = check_flag(shared, "shared"), kind_of(covariance, "from_moments").structure.axes
     names, classes = column_names(means), numbering(row_labels(means))
     means = aligned(means, "means", classes, None)
     if means.ndim != 2 or 0 in means.shape:
@@ -83,13 +72,12 @@ def from_moments(
     origin, prior = Origin.near(means, names=names), check_class_prior(class_prior, num_classes)
     if isinstance(covariances, np.ndarray):
         variances = covariances.diagonal(0, -2, -1) if axes == 2 else covariances
-        check_range(variances, "A variance", origin.high.dtype)
+        check_representable(variances, "A variance", origin.high.dtype)
     params: Params
     params, faults = _from_moments(
         origin, origin.centre(means), covariances, prior, covariance, shared
     )
-    if not is_traced(faults) and (at := first_index(np.asarray(faults))):
-        raise ValueError(_FAULTS[at[0]].format(at[1]))
+    faults.report()
     return params
 
 
@@ -105,9 +93,9 @@ def _from_moments(
     offsets: Array,
     entries: Array,
     class_prior: Array | None,
-    kind: Kind,
+    kind: KindLike,
     shared: bool,
-) -> tuple[Params, Array]:
+) -> tuple[Params, Faults]:
     (num_classes, width), dtype = offsets.shape, offsets.dtype
     entries = (entries[None] if shared else entries).astype(dtype)
     covariance = structure_of(kind).of(entries, width)
@@ -120,10 +108,14 @@ def _from_moments(
     factor, inflation = covariance.factor(covariance.whole_support())
     everyone = jnp.ones(num_classes, bool)
     prior = normalise_prior(everyone if class_prior is None else class_prior, everyone, dtype)
-    faults = jnp.stack(
-        jnp.broadcast_arrays(
-            ~jnp.isfinite(offsets).all(1), lopsided, covariance.is_singular(inflation)
-        )
+    singular = covariance.is_singular(inflation)
+    faults = Faults.of(
+        {
+            "The mean of class {at} is not finite.": ~jnp.isfinite(offsets).all(1),
+            "Covariance {at} is not symmetric, or not finite.": lopsided,
+            "Covariance {at} is singular or not positive definite at working precision.": singular,
+            "class_prior is not finite.": jnp.isnan(prior),
+        }
     )
-    parts = poison(faults.any() | jnp.isnan(prior).any(), (offsets, factor, prior))
+    parts = faults.spoil((offsets, factor, prior))
     return Params.assemble(origin, *parts, kind, shared), faults

@@ -1,4 +1,4 @@
-"""Parameter counts and information criteria. Lower criteria are better."""
+"""How many free parameters a model has."""
 
 import functools
 from collections.abc import Callable
@@ -9,17 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float
 
-from gdajax._base.arrays import Data
 from gdajax._base.pytree import is_traced
-from gdajax._base.rows import Chunk, Rows
-from gdajax._kernels.arithmetic import poison
-from gdajax.covariance import Kind, LowRank, structure_of
-from gdajax.models.base import Model, check_model
+from gdajax.kinds import kind_of
+from gdajax.models.base import Model
 from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 from gdajax.models.student import Student
-from gdajax.scoring.scores import log_joint
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,16 +36,6 @@ def _exact_if_concrete(count: F) -> F:
         return result if is_traced(result) else np.asarray(result)[()]
 
     return cast(F, exact)
-
-
-def covariance_parameters(kind: Kind, width: ArrayLike) -> Array:
-    """The free entries of one covariance of this kind over `width` columns."""
-    d = _wide(width)
-    if isinstance(kind, LowRank):
-        # Loadings up to a rotation, and the noise level (Tipping and Bishop 1999).
-        rank = jnp.clip(d - 1, 0, kind.rank)
-        return d * rank - rank * (rank - 1) // 2 + jnp.minimum(d, 1)
-    return (jnp.minimum(d, 1), d, d * (d + 1) // 2)[structure_of(kind).axes]
 
 
 @_exact_if_concrete
@@ -76,7 +62,7 @@ def num_parameters(model: Model) -> Array:
 @num_parameters.register
 def _gaussian_parameters(model: Params) -> Array:
     classes, width = model.present.sum(-1), _wide(model.kept_features.sum(-1))
-    covariances = (1 if model.shared else classes) * covariance_parameters(model.kind, width)
+    covariances = kind_of(model.kind).num_parameters(width, _wide(1 if model.shared else classes))
     return classes - 1 + classes * width + covariances
 
 
@@ -86,43 +72,16 @@ def _student_parameters(model: Student) -> Array:
     return _gaussian_parameters(model.params) + (free.any(-1) if model.shared else free.sum(-1))
 
 
-def bic(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Float[Array, ""]:
-    """Schwarz's criterion −2·ℓ + p·log n, with ℓ = Σ_i w_i·log p(x_i, y_i) and n = Σ_i w_i.
-
-    ℓ is largest for a fit with `unbiased=False`. Weights are counts, so their scale matters.
-    mclust reports the negative of this.
-
-    Example:
-        >>> import gdajax as gda
-        >>> x, y = [[-2.0], [0.0], [0.0], [2.0]], [0, 0, 1, 1]
-        >>> print(f"{bic(gda.fit(x, y, shared=True, unbiased=False), x, y):.2f}")
-        22.44
-    """
-    deviance, count = _deviance(model, x, y, weights)
-    return deviance + num_parameters(model).astype(count.dtype) * jnp.log(count)
+def class_parameters(model: Mixture) -> Array:
+    """For classes that share nothing, each one's weights, means and covariances `(K,)`."""
+    counts, width = model.num_components, _wide(model.components.kept_features.sum())
+    covariances = jnp.minimum(counts, 1) if model.shared else counts
+    return counts * (1 + width) + kind_of(model.kind).num_parameters(width, covariances)
 
 
-def aic(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Float[Array, ""]:
-    """Akaike's criterion −2·ℓ + 2·p, with ℓ as in `bic`."""
-    deviance, count = _deviance(model, x, y, weights)
-    return deviance + 2 * num_parameters(model).astype(count.dtype)
-
-
-def _deviance(model: Model, x: Data, y: Data, weights: Data | None) -> tuple[Array, Array]:
-    """−2·ℓ, and the total weight."""
-    check_model(model)
-    rows = Rows.of(x, y, weights, model.num_classes)
-    joint = log_joint(model, x)
-    scored = Rows(joint, rows.y, rows.weights, rows.num_classes, None)
-    totals: tuple[Array, Array] = _totals(scored.whole())
-    if not is_traced(totals) and np.isnan(totals[0]):
-        rows.check_values()
-    return totals
-
-
-@jax.jit
-def _totals(chunk: Chunk) -> tuple[Array, Array]:
-    labels, weights, bad = chunk.memberships()
-    terms = chunk.x if labels is None else jnp.take_along_axis(chunk.x, labels[:, None], 1)[:, 0]
-    weights = jnp.ones_like(terms) if weights is None else weights
-    return poison(bad, (-2 * (weights * jnp.where(weights != 0, terms, 0)).sum(), weights.sum()))
+@num_parameters.register
+def _mixture_parameters(model: Mixture) -> Array:
+    count, width = model.num_components.sum(-1), _wide(model.components.kept_features.sum(-1))
+    tied = model.present.sum(-1) if model.shared == "class" else 1
+    distinct = _wide(tied if model.shared else count)
+    return count - 1 + count * width + kind_of(model.kind).num_parameters(width, distinct)

@@ -1,6 +1,5 @@
 """The parameters of a Gaussian classifier."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -8,31 +7,24 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float
 
 from gdajax._base.checks import check_memory
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import is_traced, jit, pytree, static
-from gdajax._kernels.arithmetic import short_sum, take
 from gdajax._kernels.control import branch
-from gdajax._kernels.distances import (
-    Polynomial,
-    Scorer,
-    about_their_centre,
-    linear_distances,
-    linear_polynomial,
-)
-from gdajax.covariance import Factor, Kind, Support
+from gdajax._kernels.distances import Polynomial, Scorer
+from gdajax.covariance import Factor, Support
 from gdajax.covariance.dependence import drop_dependent
 from gdajax.covariance.full import FullFactor
-from gdajax.fitting.record import Sample, guessed_sample
+from gdajax.kinds import KindLike
 from gdajax.models.base import Model, describe
+from gdajax.models.discriminant import Gaussians
+from gdajax.models.sample import Sample, guessed_sample
 
 T = TypeVar("T")
 
-OFF_SUBSPACE = 1e6
-"""What a point adds to its squared distances by leaving the subspace of the training rows."""
 NOT_FITTED = -1.0
 
 
@@ -72,10 +64,10 @@ class Params(Model):
     fallback: Float[Array, "*batch k"]
     """The share of each covariance that was replaced because the estimate was singular."""
     cause: Float[Array, "*batch k"]
-    """Why each class was singular, as an index into `gdajax.diagnosis.CAUSES`; 0 if it was not."""
+    """Why each class was singular, as 1 to 3 (`diagnose` says it in words); 0 if it was not."""
     sample: Float[Array, "*batch k 6"]
     """How precise the estimates are, for `outliers.p_values`; 0 if they are taken as known."""
-    kind: Kind = static()
+    kind: KindLike = static()
     shared: bool = static()
     digits: Digits | None = None
     """Set only for ill-conditioned data that came with more digits than float32 has."""
@@ -87,7 +79,7 @@ class Params(Model):
         offsets: Array,
         factor: Factor,
         class_prior: Array,
-        kind: Kind,
+        kind: KindLike,
         shared: bool,
     ) -> Self:
         """A model that comes from no fit, out of parts that are known to be valid."""
@@ -137,56 +129,23 @@ class Params(Model):
     def present(self) -> Array:
         return self.counts != 0
 
-    def distances(self, *, relative: bool = False) -> Scorer:
-        """A function from centred rows to squared Mahalanobis distances over the kept columns.
-
-        With `relative`, a term common to all classes may be left out.
-        """
-        if not self.shared:
-            return self.factor.distances(self.offsets)
-        linear = linear_distances(self._solve, self.offsets)
-        if relative:
-            return linear
-
-        def complete(x: Array) -> Array:
-            # The common term is measured from the nearest class, where nothing cancels.
-            partial = linear(x)
-            nearest = partial.argmin(-1)
-            whitened = self.factor.whiten((x - take(self.offsets, nearest))[None])[0]
-            excess = partial - jnp.take_along_axis(partial, nearest[:, None], -1)
-            return excess + short_sum(whitened**2, 1)[:, None]
-
-        return complete
-
-    def penalty(self, x: Float[Array, "n d"]) -> Float[Array, "n 1"]:
-        """What centred rows add to every squared distance for leaving the kept subspace."""
-        departs = self.factor.support.departs(x - self.offsets[:1])
-        return OFF_SUBSPACE * departs[:, None].astype(x.dtype)
-
-    def _solve(self, rows: Array) -> Array:
-        return self.factor.solve(rows[None])[0]
-
-    def _relative_log_dets(self) -> Array:
-        # Only differences matter, and a large common part would round the distances away.
-        log_dets = self.factor.log_det()
-        return log_dets - lax.stop_gradient(log_dets.min())
+    @property
+    def gaussians(self) -> Gaussians:
+        """The class densities, for rows that are measured from `origin`."""
+        return Gaussians(self.offsets, self.factor, self.shared)
 
     def scorer(self, *, relative: bool) -> Scorer:
-        distances = self.distances(relative=relative)
-        if relative and self.shared:
-            return lambda x: -0.5 * distances(x)
-        if relative:
-            log_dets = self._relative_log_dets()
-            return lambda x: -0.5 * (distances(x) + log_dets[None])
-        constants = self.factor.log_det() + self.factor.support.size * math.log(2 * math.pi)
-        return lambda x: -0.5 * (distances(x) + constants[None] + self.penalty(x))
+        return self.gaussians.log_densities(relative=relative)
 
     def polynomial(self, zero: Array) -> Polynomial | None:
+        return self.gaussians.polynomial(zero)
+
+    def pooled(self, shares: Float[Array, " k"]) -> Self:
+        """The same means, with Σ_k shares_k·Σ_k as the covariance of every class."""
         if self.shared:
-            centred, centre = about_their_centre(self.offsets)
-            return linear_polynomial(self._solve, centred, centre + zero[None]).scaled(-0.5)
-        distances = self.factor.polynomial(self.offsets + zero[None])
-        return distances and distances.plus(self._relative_log_dets()).scaled(-0.5)
+            return self
+        covariance = self.factor.covariance().pooled(shares).compacted()
+        return replace(self, factor=covariance.factor(self.factor.support)[0], shared=True)
 
     def scoring_cost(self) -> int:
         if self.shared:

@@ -18,15 +18,14 @@ from gdajax._base.arrays import (
     rescaled,
     row_labels,
 )
+from gdajax._base.checks import check_class_prior
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, log
 from gdajax._kernels.distances import Scorer
-from gdajax.covariance import Kind
-from gdajax.models.base import Model, check_class_prior, check_model, describe, normalise_prior
-from gdajax.models.counts import covariance_parameters, num_parameters
+from gdajax.kinds import KindLike
+from gdajax.models.base import Model, check_model, describe, normalise_prior
 from gdajax.models.gaussian import Params
-from gdajax.scoring.evaluation import evaluate
 
 Sharing: TypeAlias = bool | Literal["class"]
 """A covariance for each component (False), for each class (`"class"`), or one for all (True)."""
@@ -87,7 +86,7 @@ class Mixture(Model):
         return self.components.origin
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> KindLike:
         """The structure of the covariances."""
         return self.components.kind
 
@@ -157,36 +156,3 @@ class Mixture(Model):
         means = jax.ShapeDtypeStruct((*shape[:-1], self.num_features), self.mixing.dtype)
         details = f"{shape[-1]} components", f"covariance={self.kind!r}", f"shared={self.shared!r}"
         return describe("Mixture", means, *details)
-
-
-def class_parameters(model: Mixture) -> Int[Array, "*batch k"]:
-    """Each class's share of all rows, mixing weights, means, and covariances of its own."""
-    counts, width = model.num_components, model.components.kept_features.sum(-1)[..., None]
-    covariances = {False: counts, "class": jnp.minimum(counts, 1), True: 0 * counts}[model.shared]
-    return counts * (1 + width) + covariances * covariance_parameters(model.kind, width)
-
-
-@num_parameters.register
-def _mixture_parameters(model: Mixture) -> Array:
-    common = covariance_parameters(model.kind, model.components.kept_features.sum(-1))
-    return class_parameters(model).sum(-1) - 1 + (common if model.shared is True else 0)
-
-
-def _within_classes(model: Mixture, _: None) -> Scorer:
-    scorer, present = model.component_scorer(relative=True), model.present[None, :, None]
-    return lambda x: jnp.where(present, jax.nn.softmax(scorer(x), -1), 0)
-
-
-def responsibilities(
-    model: Mixture, x: Data, *, observed: Data | None = None
-) -> Float[Array, "... k m"]:
-    """p(m | x, k): how each class would divide a row `(..., d)` among its components.
-
-    Example:
-        >>> import gdajax as gda
-        >>> parts = gda.from_moments([[-4.0], [4.0]], [[1.0]], shared=True)
-        >>> responsibilities(Mixture.of(parts, [[1, 1]]), [0.0]).tolist()
-        [[0.5, 0.5]]
-    """
-    check_model(model, Mixture)
-    return evaluate(_within_classes, model, x, observed)

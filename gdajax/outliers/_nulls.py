@@ -14,11 +14,11 @@ from jax.scipy.special import polygamma
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, select, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.tails import ENDLESS, ScaledF
-from gdajax.covariance import LowRank
 from gdajax.covariance.moments import standardised_trace
-from gdajax.covariance.woodbury import LowRankFactor
-from gdajax.fitting.record import Sample
+from gdajax.covariance.woodbury import WoodburyFactor
+from gdajax.kinds import kind_of
 from gdajax.models.gaussian import Params
+from gdajax.models.sample import Sample
 
 # With fewer degrees of freedom, a sum of squared t variables is too skewed for any F to fit it.
 FEW = 10.0
@@ -63,10 +63,10 @@ def distance_null(params: Params) -> ScaledF:
     """The distribution of D_k² for a new row of class k. It is χ² for known parameters."""
     params = lax.stop_gradient(params)
     estimate = Estimate.of(params)
-    width = estimate.width
-    if params.kind == "spherical":
+    width, statistics = estimate.width, kind_of(params.kind).statistics
+    if statistics == "spherical":
         null = ScaledF(width, width, estimate.freedom * params.num_features)
-    elif params.kind == "diagonal":
+    elif statistics == "diagonal":
         evenness = jnp.maximum(Sample.unpack(params.sample).evenness, 1 / width)
         null = _sum_of_squared_t(width * evenness, jnp.maximum(estimate.variance_freedom, FEW))
         null = null._replace(scale=null.scale / evenness)
@@ -108,14 +108,14 @@ def _correlated(params: Params, estimate: Estimate) -> ScaledF:
     spare = jnp.maximum(estimate.freedom - width + 1, 1)
     hotelling = ScaledF(width * (width + spare - 1) / spare, width + 0 * spare, spare)
     changed = (estimate.target > 0) | (estimate.pooling > 0) & (estimate.own > 0)
-    if isinstance(factor, LowRankFactor):
+    if isinstance(factor, WoodburyFactor):
         # Where no more columns are kept than the factor has axes, it is an ordinary dense one.
         changed = width > factor.core.shape[-1]
 
     def approximate() -> ScaledF:
-        if not isinstance(factor, LowRankFactor):
+        if not isinstance(factor, WoodburyFactor):
             null = _shrunk(params, estimate, *_dense_shares(params, estimate))
-        elif isinstance(params.kind, LowRank):
+        elif factor.source.own_axes:
             null = _spiked(factor, estimate)
         else:
             null = _shrunk(params, estimate, *_wide_shares(factor))
@@ -139,7 +139,7 @@ def _dense_shares(params: Params, estimate: Estimate) -> tuple[Array, Array, Arr
     return target, jnp.trace(shares, axis1=1, axis2=2), (shares**2).sum((1, 2))
 
 
-def _wide_shares(factor: LowRankFactor) -> tuple[Array, Array, Array]:
+def _wide_shares(factor: WoodburyFactor) -> tuple[Array, Array, Array]:
     """The same for a covariance that is held as residuals, by Woodbury's identity."""
     source, kept = factor.source, factor.support.kept
     unit = jnp.where(kept, source.variances().mean(0), 0)
@@ -188,7 +188,7 @@ def _shrunk(
     return ScaledF(mean * (df2 - 1) / df2, 1 / ((1 - part) * spread), df2)
 
 
-def _spiked(factor: LowRankFactor, estimate: Estimate) -> ScaledF:
+def _spiked(factor: WoodburyFactor, estimate: Estimate) -> ScaledF:
     """By the bias of a sample's leading eigenvalues and axes when the rest is noise (Paul 2007)."""
     width, freedom = estimate.width, estimate.freedom[:, None]
     # All variances are in units of the fitted noise.

@@ -11,7 +11,7 @@ from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
 from gdajax._kernels.tails import ScaledF
-from gdajax._pooling import with_pooled_covariance
+from gdajax.kinds import kind_of
 from gdajax.models.base import check_model
 from gdajax.models.gaussian import Params
 from gdajax.outliers._nulls import (
@@ -32,7 +32,7 @@ def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[
     For known parameters, that is P(χ²_d > D_k²), where d counts the columns that are kept and
     observed. For a fit, it allows for the errors of the estimates. With a full covariance of ν
     degrees of freedom and a mean of n rows, D_k²·n/(n + 1)·(ν − d + 1)/(νd) is Hotelling's
-    F(d, ν − d + 1). The values are approximate for a regularised, shrunk or `LowRank` fit.
+    F(d, ν − d + 1). The values are approximate for a regularised, shrunk or low-rank fit.
 
     A class that had no rows gives 0, as does a point off the subspace of the training rows.
     `p_values(...).max(-1)` is small for a row that fits no class.
@@ -47,6 +47,7 @@ def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[
         0.232
     """
     check_model(params, Params)
+    kind_of(params.kind, "p_values")
     return evaluate(_tail_probabilities, params, x, observed)
 
 
@@ -56,10 +57,12 @@ def _tail_probabilities(params: Params, _: None) -> Scorer:
     def tails(x: Array) -> Array:
         squares = distances(x)
         statistics, nulls = squares, null
-        if params.kind == "diagonal":
+        if kind_of(params.kind).statistics == "diagonal":
             statistics, nulls = _tempered(params, x, squares, null)
         p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
-        return jnp.where(((params.penalty(x) > 0) & (squares > 0)) | (squares == jnp.inf), 0, p)
+        return jnp.where(
+            ((params.gaussians.penalty(x) > 0) & (squares > 0)) | (squares == jnp.inf), 0, p
+        )
 
     return tails
 
@@ -108,7 +111,7 @@ def relative_mahalanobis(
 
 def _relative_distances(params: Params, _: None) -> Scorer:
     distances, prior = mahalanobis_scorer(params, None), params.class_prior
-    within, centre = with_pooled_covariance(params, prior).factor, matmul(prior, params.offsets)
+    within, centre = params.pooled(prior).factor, matmul(prior, params.offsets)
 
     def whiten(rows: Array) -> Array:
         return within.whiten((rows - centre[None])[None])[0]

@@ -8,10 +8,10 @@ from gdajax._base.extras import require
 
 require("matplotlib", "plot")
 
-from gdajax.plot._fisher import projection
-from gdajax.plot._performance import learning_curves, reliability, tuning
-from gdajax.plot._regions import boundaries, decision_regions, ellipses
-from gdajax.plot._style import colour, marker
+from gdajax.plot._fisher import projection  # noqa: E402
+from gdajax.plot._performance import learning_curves, reliability, tuning  # noqa: E402
+from gdajax.plot._regions import boundaries, decision_regions, ellipses  # noqa: E402
+from gdajax.plot._style import colour, marker  # noqa: E402
 
 __all__ = [
     "boundaries",

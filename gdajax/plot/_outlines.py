@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from gdajax._kernels.arithmetic import matmul
 from gdajax.bayes import Posterior
-from gdajax.em import Mixture
 from gdajax.models.base import Model
 from gdajax.models.gaussian import Params
+from gdajax.models.mixture import Mixture
 from gdajax.models.student import Student
 
 Floats: TypeAlias = NDArray[np.float64]

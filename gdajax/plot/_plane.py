@@ -9,7 +9,9 @@ from jax import Array
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from gdajax._base.arrays import Data, as_array, check_count
+from gdajax._base.arrays import Data, as_array
+from gdajax._base.checks import check_count
+from gdajax._base.chunks import map_to_host
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.models.base import Model, check_model
 from gdajax.plot._outlines import Floats
@@ -149,16 +151,15 @@ class Grid:
         """`score(model, x, observed=)` as `(up, across, ...)`, the other columns marginalised."""
         width = model.num_features
         observed = np.isin(np.arange(width), columns)
-        points, size = (
-            np.stack(np.meshgrid(self.across, self.up), -1).reshape(-1, 2),
-            CHUNK // width,
-        )
-        parts = []
-        for part in np.array_split(points, range(size, len(points), size)):
-            rows = np.zeros((len(part), width))
-            rows[:, columns] = part
-            parts.append(np.asarray(score(model, rows, observed=observed), float))
-        return np.concatenate(parts).reshape(len(self.up), len(self.across), -1)
+
+        def of_points(points: Floats) -> Array:
+            rows = np.zeros((len(points), width))
+            rows[:, columns] = points
+            return score(model, rows, observed=observed)
+
+        points = np.stack(np.meshgrid(self.across, self.up), -1).reshape(-1, 2)
+        scores = map_to_host(of_points, points, max(1, CHUNK // width))
+        return scores.astype(float).reshape(len(self.up), len(self.across), -1)
 
     def frame(self, ax: Axes) -> None:
         """Show exactly the grid."""

@@ -12,7 +12,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgba
 from matplotlib.patches import PathPatch, Polygon
 
-from gdajax._base.arrays import Data, check_count
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_count
 from gdajax.bayes.averaging import ensemble_of
 from gdajax.models.base import Model
 from gdajax.plot._contours import borders, regions

@@ -1,50 +1,33 @@
 """Bayes decisions under a loss matrix."""
 
+from typing import Any
+
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    aligned,
-    check_range,
-    first_index,
-    numbering,
-    on_host,
-    row_labels,
-)
+from gdajax._base.arrays import AnyArray, Data, aligned, first_index, numbering, on_host, row_labels
+from gdajax._base.checks import check_class_prior, check_representable
 from gdajax._kernels.arithmetic import matmul
-from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import best_index, softmax
-from gdajax.models.base import Model, check_class_prior, check_model
-from gdajax.scoring.evaluation import OfDensities, Prepare, evaluate
-from gdajax.scoring.scores import plus_log_prior
+from gdajax.models.base import Model, check_model
+from gdajax.scoring.evaluation import OfDiscriminants, evaluate
 
 
-def _risks(model: Model, extra: tuple[Array, Array | None]) -> Scorer:
-    loss, class_prior = extra
-    add_prior = plus_log_prior(model, class_prior)
-    return lambda densities: matmul(softmax(add_prior(densities)), loss.T.astype(densities.dtype))
+def _risks(scores: Array, loss: Array) -> Array:
+    return matmul(softmax(scores), loss.T.astype(scores.dtype))
 
 
-def _actions(model: Model, extra: tuple[Array, Array | None]) -> Scorer:
-    risks = _risks(model, extra)
-    return lambda densities: best_index(-risks(densities))
+def _actions(scores: Array, loss: Array) -> Array:
+    return best_index(-_risks(scores, loss))
 
 
 def _under_loss(
-    prepare: Prepare, model: Model, x: Data, loss: Data, observed: Data | None, prior: Data | None
+    reduce: Any, model: Model, x: Data, loss: Data, observed: Data | None, prior: Data | None
 ) -> Array:
     check_model(model)
-    loss = loss_matrix(model, loss)
-    return evaluate(
-        OfDensities(prepare),
-        model,
-        x,
-        observed,
-        (loss, check_class_prior(prior, model.num_classes)),
-    )
+    extra = check_class_prior(prior, model.num_classes), loss_matrix(model, loss)
+    return evaluate(OfDiscriminants(reduce), model, x, observed, extra)
 
 
 def loss_matrix(model: Model, given: Data) -> AnyArray:
@@ -58,7 +41,7 @@ def loss_matrix(model: Model, given: Data) -> AnyArray:
     if on_host(loss) and (at := first_index(~np.isfinite(np.asarray(loss)))):
         raise ValueError(f"loss must be finite; action {at[0]} has {loss[at]} for class {at[1]}.")
     if isinstance(loss, np.ndarray):
-        check_range(np.abs(loss).max(), "loss", model.class_prior.dtype)
+        check_representable(np.abs(loss).max(), "loss", model.class_prior.dtype)
     return loss
 
 

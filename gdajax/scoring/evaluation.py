@@ -22,15 +22,16 @@ from gdajax._base.arrays import (
     is_read_late,
     on_host,
 )
+from gdajax._base.chunks import chunk_length, one_ahead, spans
 from gdajax._base.origin import loses_digits
 from gdajax._base.pytree import is_traced
 from gdajax._kernels.control import branch
-from gdajax._kernels.devices import row_layout
-from gdajax._kernels.distances import Polynomial
-from gdajax._kernels.loops import in_aligned_parts, is_one_chunk, map_rows, suits_one_product
-from gdajax._kernels.platforms import CPU, Tuning, transfer_bytes, tuned
+from gdajax._kernels.devices import Axes, on_devices
+from gdajax._kernels.distances import Scorer, by_polynomial
+from gdajax._kernels.loops import in_aligned_parts, is_one_chunk, map_rows
 from gdajax.fitting.precision import in_float32, in_float64, scores_in_double
 from gdajax.models.base import Model
+from gdajax.models.discriminant import plus_log_prior
 
 Prepare = Callable[[Any, Any], Callable[[Array], Array]]
 """From a model and other arrays to a function of rows `(n, d)` measured from its origin.
@@ -40,14 +41,21 @@ It keys the compilation cache, so it must be one long-lived object, such as a mo
 
 
 @dataclass(frozen=True)
-class OfDensities:
-    """A `Prepare` for results that depend on the class densities only through their ratios."""
+class OfDiscriminants:
+    """A `Prepare` for `reduce(δ, *arrays)`, which ignores a term common to all the classes' δ.
 
-    finish: Prepare
-    """From the model and the other arrays to a function of relative log-densities `(n, K)`."""
+    Its other arrays are the class prior or None, and then those that `reduce` takes.
+    """
 
-    def __call__(self, model: Model, extra: Any) -> Callable[[Array], Array]:
-        scorer, finish = model.scorer(relative=True), self.finish(model, extra)
+    reduce: Callable[..., Array]
+
+    def of_densities(self, model: Model, extra: Any) -> Scorer:
+        """The function of relative log-densities `(n, K)`."""
+        add_prior = plus_log_prior(model, extra[0])
+        return lambda log_densities: self.reduce(add_prior(log_densities), *extra[1:])
+
+    def __call__(self, model: Model, extra: Any) -> Scorer:
+        scorer, finish = model.scorer(relative=True), self.of_densities(model, extra)
         return lambda x: in_aligned_parts(finish, scorer(x))
 
 
@@ -130,19 +138,14 @@ def _evaluate_rows(
         return result.block_until_ready() if waits and not is_traced(result) else result
 
     width = rows.shape[-1]
-    size, total = max(1, transfer_bytes() // (width * dtype.itemsize)), rows.size // width
+    size, total = chunk_length(width * dtype.itemsize), rows.size // width
     if total <= 2 * size or isinstance(rows, Array) or is_traced(model, mask, extra):
         return finished(run(rows, mask))
 
-    # A large host array goes to the device in chunks of one shape; the last overlaps its neighbour.
-    flat, parts = rows.reshape(total, width), list[Array]()
+    flat = rows.reshape(total, width)
     masks = None if mask is None or mask.ndim == 1 else np.asarray(mask).reshape(total, width)
-    for start in range(0, total, size):
-        chunk = slice(min(start, total - size), start + size)
-        parts.append(run(flat[chunk], mask if masks is None else masks[chunk]))
-        if len(parts) > 2 and not is_traced(parts[-1]):
-            parts[-3].block_until_ready()
-    joined: Array = _join(parts, rows.shape[:-1])
+    parts = (run(flat[at], mask if masks is None else masks[at]) for at, _ in spans(total, size))
+    joined: Array = _join(list(one_ahead(parts)), rows.shape[:-1])
     return finished(joined)
 
 
@@ -155,31 +158,6 @@ def _join(parts: list[Array], shape: tuple[int, ...]) -> Array:
 @jax.jit
 def _marginal(model: Model, observed: Array) -> Model:
     return model.marginal(observed)
-
-
-def _by_polynomial(
-    prepare: OfDensities, form: Polynomial, model: Model, extra: Any, x: Array
-) -> Array:
-    """The shortcut for many rows: products with the rows as they lie, without centring a copy."""
-
-    def for_chunks(fixed: Any) -> Callable[[Array], Array]:
-        finish = prepare.finish(*fixed[1:])
-        # Terms that are fused with the slicing of a chunk would not vectorise.
-        return lambda rows: finish(fixed[0].by_products(rows))
-
-    def kernel(tuning: Tuning, x: Array) -> Array:
-        width = x.shape[1]
-        if suits_one_product(tuning, x, model.num_classes):
-            finish = prepare.finish(model, extra)
-            if form.term_by_term:
-                return in_aligned_parts(lambda rows: finish(form(rows)), x)
-            if form.squares is None or (tuning.accelerated and suits_one_product(tuning, x, width)):
-                return in_aligned_parts(finish, form(x))
-        results: Array = in_chunks((form, model, extra), x)
-        return results
-
-    in_chunks = jax.jit(functools.partial(map_rows, for_chunks, cost=model.scoring_cost()))
-    return kernel(CPU, x) if suits_one_product(CPU, x, model.num_classes) else tuned(kernel, x)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -209,29 +187,26 @@ def _evaluate(
         function = prepare(model, extra)
         return lambda chunk: function(centre(chunk[0], common))
 
-    def on_device(fixed: Any, rows: Any) -> Array:
+    def on_device(fixed: Any, rows: Any, _: Axes) -> Array:
         def in_chunks() -> Array:
             return map_rows(for_chunks, fixed, rows, cost)
 
-        (model, extra, _), x = fixed, rows[0]
+        (model, extra), x = fixed[:2], rows[0]
         plain = mask is None and x.dtype == dtype and not is_one_chunk(len(x), cost)
-        if not plain or not isinstance(prepare, OfDensities):
+        if not plain or not isinstance(prepare, OfDiscriminants):
             return in_chunks()
         zero = model.origin.high + model.origin.low
         form = model.polynomial(jnp.zeros_like(zero) if centred else zero)
         if form is None:
             return in_chunks()
-        return branch(
-            form.cancels, in_chunks, lambda: _by_polynomial(prepare, form, model, extra, x)
-        )
+
+        def multiplied_out() -> Array:
+            return by_polynomial(lambda a: prepare.of_densities(*a), (model, extra), form, x, cost)
+
+        return branch(form.cancels, in_chunks, multiplied_out)
 
     flat = x.reshape(-1, width)
     fixed = model, extra, None if per_row else mask
     rows = flat, mask.reshape(-1, width) if mask is not None and per_row else None
-    layout = row_layout(flat)
-    result = (
-        on_device(fixed, rows)
-        if layout is None
-        else layout.run(on_device, fixed, rows, reduces=False)
-    )
+    result = on_devices(on_device, fixed, rows, reduces=False)
     return result.reshape((*shape, *result.shape[1:]))

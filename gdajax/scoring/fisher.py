@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, check_count
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_count
 from gdajax._kernels.arithmetic import divide, matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes

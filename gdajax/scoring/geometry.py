@@ -11,18 +11,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data, aligned, as_array, on_host, row_labels
-from gdajax._base.checks import check_memory
+from gdajax._base.checks import PROPER_SHARE, check_memory
+from gdajax._base.faults import Faults
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import all_finite, log, matmul, poison, sqrt, two_sum
+from gdajax._kernels.arithmetic import all_finite, log, matmul, nan_if, sqrt, two_sum
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.quantiles import chi_squared_quantile
 from gdajax._kernels.spectral import graded_eigenpairs
-from gdajax.covariance import Covariance, Kind
+from gdajax.covariance import Covariance
 from gdajax.covariance.dependence import drop_dependent
 from gdajax.covariance.full import FullCovariance, RootCovariance
-from gdajax.covariance.spherical import SphericalCovariance
+from gdajax.kinds import KindLike, kind_of
 from gdajax.models.base import check_model
 from gdajax.models.gaussian import Params
 from gdajax.scoring.evaluation import evaluate
@@ -140,10 +140,7 @@ def ellipsoids(params: Params, mass: ArrayLike = 0.95) -> Ellipsoids:
         3.92
     """
     _check_dense(params, "Ellipsoids")
-    share = as_array(mass, "mass")
-    if share.ndim or (on_host(share) and not 0 < np.asarray(share) < 1):
-        raise ValueError(f"mass must be one number strictly between 0 and 1, not {mass!r}.")
-    result: Ellipsoids = _ellipsoids(params, share)
+    result: Ellipsoids = _ellipsoids(params, PROPER_SHARE.check(mass, "mass"))
     return result
 
 
@@ -151,7 +148,7 @@ def ellipsoids(params: Params, mass: ArrayLike = 0.95) -> Ellipsoids:
 def _ellipsoids(params: Params, mass: Array) -> Ellipsoids:
     size, mass = params.factor.support.size, mass.astype(params.offsets.dtype)
     values, axes = jax.vmap(graded_eigenpairs, (0, None))(params.factor.covariance().dense(), size)
-    level = poison(~((mass > 0) & (mass < 1)), chi_squared_quantile(mass, jnp.maximum(size, 1)))
+    level = nan_if(jnp.isnan(mass), chi_squared_quantile(mass, jnp.maximum(size, 1)))
     radii = jnp.where(jnp.arange(params.num_features)[None] < size, sqrt(level * values), 0)
     largest = jnp.take_along_axis(axes, jnp.abs(axes).argmax(-1, keepdims=True), -1)
     shape = params.offsets.shape
@@ -187,32 +184,30 @@ def transform(params: Params, matrix: Data, shift: Data = 0.0) -> Params:
     xp: Any = jnp if isinstance(shift, Array) else np
     point = Origin.near(xp.broadcast_to(shift, (1, new_width)))
     moved: Params
-    moved, bad = _transform(params, matrix, point, shift if xp is jnp else None)
-    if not is_traced(bad) and bad:
-        raise ValueError(
-            "The transformed model is not finite, or is singular at working precision."
-        )
+    moved, faults = _transform(params, matrix, point, shift if xp is jnp else None)
+    faults.report()
     return moved
 
 
-def _mapped(params: Params, matrix: Array) -> tuple[Covariance, Kind]:
+def _mapped(params: Params, matrix: Array) -> tuple[Covariance, KindLike]:
     covariance = params.factor.covariance()
     if matrix.ndim == 2 and isinstance(covariance, RootCovariance):
         return covariance.mapped(matrix), "full"
     if matrix.ndim == 2:
         return FullCovariance(matmul(covariance.apply(matrix), matrix.T[None])).with_root(), "full"
     rescaled = covariance.rescaled(jnp.broadcast_to(matrix, (params.num_features,)))
-    if params.kind != SphericalCovariance.kind:
-        return rescaled, params.kind
-    if matrix.ndim:
-        return rescaled, "diagonal"
-    return SphericalCovariance.from_products(rescaled.variances()), params.kind
+    kind = kind_of(params.kind)
+    if matrix.ndim and "rescaling" not in kind.supports:
+        return rescaled, "full" if rescaled.correlated else "diagonal"
+    if kind.statistics == "spherical":
+        return kind.structure.from_products(rescaled.variances()), params.kind
+    return rescaled, params.kind
 
 
 @jax.jit
 def _transform(
     params: Params, matrix: Array, point: Origin, shift: Array | None
-) -> tuple[Params, Array]:
+) -> tuple[Params, Faults]:
     dtype = params.offsets.dtype
     matrix = matrix.astype(dtype)
 
@@ -244,6 +239,8 @@ def _transform(
         )
     factor, inflation = covariance.factor(support)
     bad = covariance.is_singular(inflation).any() | ~all_finite(origin, offsets)
-    offsets, factor, prior = poison(bad, (offsets, factor, params.class_prior))
+    message = "The transformed model is not finite, or is singular at working precision."
+    faults = Faults.of({message: bad})
+    offsets, factor, prior = faults.spoil((offsets, factor, params.class_prior))
     moved = replace(params, origin=origin, offsets=offsets, factor=factor, class_prior=prior)
-    return replace(moved, kind=kind, digits=None), bad
+    return replace(moved, kind=kind, digits=None), faults

@@ -18,17 +18,18 @@ from gdajax._base.arrays import (
     float_type,
     on_host,
 )
+from gdajax._base.checks import check_class_prior
 from gdajax._base.origin import loses_digits
 from gdajax._base.pytree import is_traced
 from gdajax._base.rows import class_numbers
 from gdajax._kernels.arithmetic import log, matmul
+from gdajax._kernels.devices import on_devices
 from gdajax._kernels.loops import map_rows
-from gdajax.em.engine import on_devices
-from gdajax.models.base import Model, check_class_prior, check_model
+from gdajax.models.base import Model, check_model
+from gdajax.models.discriminant import class_probabilities
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture
 from gdajax.scoring.evaluation import query_rows
-from gdajax.scoring.scores import class_probabilities
 
 
 def _gaussians(model: Any) -> Params:
@@ -93,7 +94,7 @@ def _impute(model: Model, x: Array, y: Array | None, prior: Array | None, centre
         return jnp.where(jnp.isnan(rows[0]), fixed[0].origin.place(means), rows[0].astype(dtype))
 
     rows = x.reshape(-1, x.shape[-1]), None if y is None else y.reshape(-1)
-    return on_devices(local, (model, prior), rows, None, reduces=False).reshape(x.shape)
+    return on_devices(local, (model, prior), rows, reduces=False).reshape(x.shape)
 
 
 def impute(

@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import Data, as_array, check_count, first_index, on_host
+from gdajax._base.arrays import Data, as_array, first_index, on_host
+from gdajax._base.checks import check_class_prior, check_count
 from gdajax._base.rows import class_numbers
-from gdajax.models.base import Model, check_class_prior, check_model
-from gdajax.scoring.scores import class_probabilities
+from gdajax.models.base import Model, check_model
+from gdajax.models.discriminant import class_probabilities
 
 
 def sample(

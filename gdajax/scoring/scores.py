@@ -5,85 +5,51 @@ the other cells may hold anything and are marginalised exactly. `class_prior` re
 prior. A row that cannot be scored gets NaN, and the label −1.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
 from gdajax._base.arrays import Data
-from gdajax._kernels.arithmetic import log
+from gdajax._base.checks import check_class_prior
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import best_index, log_softmax, log_sum_exp, softmax
-from gdajax.models.base import Model, check_class_prior, check_model, normalise_prior
+from gdajax.models.base import Model, check_model
+from gdajax.models.discriminant import discriminants, finite_rows_only
 from gdajax.models.gaussian import Params
-from gdajax.scoring.evaluation import OfDensities, Prepare, evaluate
+from gdajax.scoring.evaluation import OfDiscriminants, Prepare, evaluate
 
 
-def _finite_rows_only(function: Scorer) -> Scorer:
-    return lambda x: jnp.where(jnp.isfinite(x).all(-1, keepdims=True), function(x), jnp.nan)
+def _joint(model: Model, extra: Any) -> Scorer:
+    return discriminants(model, extra[0], relative=False)
 
 
-def class_probabilities(model: Model, class_prior: Array | None) -> Array:
-    """The model's prior, or a given one, normalised over the classes that have a density."""
-    if class_prior is None:
-        return model.class_prior
-    return normalise_prior(class_prior, model.present, model.class_prior.dtype)
-
-
-def plus_log_prior(model: Model, class_prior: Array | None) -> Scorer:
-    """A function from log-densities `(n, K)` to log-joint densities."""
-    log_prior = log(class_probabilities(model, class_prior))
-    return lambda densities: densities + log_prior[None]
-
-
-def joint_scorer(model: Model, class_prior: Array | None, relative: bool = True) -> Scorer:
-    """A function from centred rows to δ_k(x), by default up to a term common to all classes."""
-    scorer, add_prior = model.scorer(relative=relative), plus_log_prior(model, class_prior)
-    # Where a row is not finite, what follows a relative score is NaN without a test.
-    scorer = scorer if relative else _finite_rows_only(scorer)
-    return lambda x: add_prior(scorer(x))
-
-
-def _of_joint(reduce: Scorer) -> Prepare:
-    def finish(model: Model, class_prior: Array | None) -> Scorer:
-        add_prior = plus_log_prior(model, class_prior)
-        return lambda densities: reduce(add_prior(densities))
-
-    return OfDensities(finish)
-
-
-def _joint(model: Model, class_prior: Array | None) -> Scorer:
-    return joint_scorer(model, class_prior, relative=False)
-
-
-def _density(model: Model, class_prior: Array | None) -> Scorer:
-    joint = _joint(model, class_prior)
+def _density(model: Model, extra: Any) -> Scorer:
+    joint = _joint(model, extra)
     return lambda x: log_sum_exp(joint(x))
 
 
-def _likelihood(model: Model, _: None) -> Scorer:
+def _likelihood(model: Model, _: Any) -> Scorer:
     scorer, present = model.scorer(relative=False), model.present[None]
-    return _finite_rows_only(lambda x: jnp.where(present, scorer(x), -jnp.inf))
+    return finite_rows_only(lambda x: jnp.where(present, scorer(x), -jnp.inf))
 
 
 def mahalanobis_scorer(params: Params, _: None) -> Scorer:
     """A function from centred rows to what `mahalanobis_sq` gives."""
-    distances, present = params.distances(), params.present[None]
-    return _finite_rows_only(
-        lambda x: jnp.where(present, distances(x) + params.penalty(x), jnp.inf)
+    distances, present = params.gaussians.distances(), params.present[None]
+    return finite_rows_only(
+        lambda x: jnp.where(present, distances(x) + params.gaussians.penalty(x), jnp.inf)
     )
-
-
-_posterior = _of_joint(log_softmax)
-_probabilities = _of_joint(softmax)
-_labels = _of_joint(best_index)
 
 
 def _score(
     prepare: Prepare, model: Model, x: Data, observed: Data | None, class_prior: Data | None
 ) -> Array:
     check_model(model)
-    prior = None if class_prior is None else check_class_prior(class_prior, model.num_classes)
-    return evaluate(prepare, model, x, observed, prior)
+    return evaluate(
+        prepare, model, x, observed, (check_class_prior(class_prior, model.num_classes),)
+    )
 
 
 def log_likelihood(model: Model, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
@@ -111,14 +77,14 @@ def log_posterior(
         >>> log_posterior(params, [1000.0]).tolist()
         [-2000.0, 0.0]
     """
-    return _score(_posterior, model, x, observed, class_prior)
+    return _score(OfDiscriminants(log_softmax), model, x, observed, class_prior)
 
 
 def predict_proba(
     model: Model, x: Data, *, observed: Data | None = None, class_prior: Data | None = None
 ) -> Float[Array, "... k"]:
     """p(k | x) for each class."""
-    return _score(_probabilities, model, x, observed, class_prior)
+    return _score(OfDiscriminants(softmax), model, x, observed, class_prior)
 
 
 def predict(
@@ -132,7 +98,7 @@ def predict(
         >>> predict(params, [[-0.2], [3.0], [float("nan")]]).tolist()
         [0, 1, -1]
     """
-    return _score(_labels, model, x, observed, class_prior)
+    return _score(OfDiscriminants(best_index), model, x, observed, class_prior)
 
 
 def log_density(

@@ -16,21 +16,23 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
 from gdajax._base.arrays import float_type, on_host
+from gdajax._base.faults import if_needed
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
-from gdajax._kernels.arithmetic import divide, poison
+from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax._kernels.control import branch
-from gdajax.covariance import Kind, structure_of
 from gdajax.covariance.dependence import Columns
-from gdajax.covariance.moments import Moments
-from gdajax.fitting.estimation import estimate_stats
-from gdajax.fitting.fit import fit
+from gdajax.covariance.moments import Moments, by_group
+from gdajax.fitting.estimation import estimate_from
+from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.repair import judged_columns
 from gdajax.fitting.sharpening import Source
-from gdajax.fitting.stats import Stats, by_group, summarize
-from gdajax.kinds.low_rank import is_wide, wide_covariance
+from gdajax.fitting.stats import Stats, summarize
+from gdajax.fitting.step import Evidence
+from gdajax.kinds import KindLike, structure_of
+from gdajax.kinds.plain import Wide, is_wide
 from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params
 from gdajax.scoring.scores import log_posterior
@@ -68,7 +70,7 @@ class Sample:
         assert labels is not None
         return labels, jnp.ones(len(labels), float_type(self.x)) if weights is None else weights
 
-    def stats(self, kind: Kind, shared: bool) -> Stats:
+    def stats(self, kind: KindLike, shared: bool) -> Stats:
         options: dict[str, Any] = {"num_classes": self.num_classes, "weights": self.weights}
         return summarize(self.x, self.y, covariance=kind, shared=shared, **options)
 
@@ -77,7 +79,7 @@ class Sample:
         labels, weights = self.memberships()
         # A masked sum, since a scatter adds one row at a time and stalls in float32.
         members = jnp.where(jnp.arange(self.num_classes)[:, None] == labels[None], weights[None], 0)
-        counts, zero = poison(self.chunk().memberships()[2], members.sum(1)), 0 * members[0, :1]
+        counts, zero = nan_if(self.chunk().memberships()[2], members.sum(1)), 0 * members[0, :1]
         mean_weight = (divide(members, counts[:, None]) * members).sum(1)
         parts, offsets = jnp.stack([counts, 0 * counts]), jnp.zeros_like(members[:, :1])
         covariance = structure_of("spherical").of(zero, 1)
@@ -109,11 +111,10 @@ class Sample:
         """What the rare path of a full fit has: statistics, their estimate and its columns."""
         stats = self.stats("diagonal" if self.is_wide() else "full", shared)
         if self.is_wide():
-            moments = Moments.of(stats, unbiased=unbiased)
-            covariance = wide_covariance(self.chunk(), stats.origin, moments)
-            moments = moments.replace(covariance=covariance)
+            moments = stats.moments(unbiased=unbiased)
+            moments = moments.replace(covariance=Wide(self.chunk())(stats.origin, moments))
         else:
-            moments = Moments.of(Source(self.chunk()).sharpen(stats), unbiased=unbiased)
+            moments = Source(self.chunk()).sharpen(stats).moments(unbiased=unbiased)
         return stats, moments, judged_columns(moments, stats.origin)
 
 
@@ -135,8 +136,8 @@ class Removal(NamedTuple):
     """What leaving one row out does to the counts."""
 
     own: Bool[Array, " k"]
-    stretch: Array
-    """N/(N − w), or 0 if the class is left empty."""
+    magnification: Array
+    """N/(N − w), by which the row's gap from its class mean grows; 0 if the class is emptied."""
     loss: Array
     """The multiple of r·rᵀ that the scatter loses."""
     stats: Stats
@@ -145,18 +146,18 @@ class Removal(NamedTuple):
     @classmethod
     def of(cls, stats: Stats, label: Array, weight: Array) -> "Removal":
         own, left = jnp.arange(len(stats.offsets)) == label, stats.counts[label] - weight
-        stretch = divide(stats.counts[label], left)
-        mean_weight = stats.mean_weight[label] * stretch - weight * divide(weight, left)
+        magnification = divide(stats.counts[label], left)
+        mean_weight = stats.mean_weight[label] * magnification - weight * divide(weight, left)
         counts = jnp.where(own, left, stats.counts)
         after = replace(
             stats,
             count_parts=jnp.stack([counts, jnp.zeros_like(counts)]),
             mean_weight=jnp.where(own, jnp.maximum(mean_weight, 0), stats.mean_weight),
         )
-        return cls(own, stretch, weight * stretch, after)
+        return cls(own, magnification, weight * magnification, after)
 
     def divisors(self, unbiased: bool) -> Float[Array, " k"]:
-        return Moments.of(self.stats, unbiased=unbiased).divisors
+        return self.stats.moments(unbiased=unbiased).divisors
 
 
 def downdate(stats: Stats, x: Array, label: Array, weight: Array) -> tuple[Stats, Array]:
@@ -168,8 +169,8 @@ def downdate(stats: Stats, x: Array, label: Array, weight: Array) -> tuple[Stats
     kept = stats.covariance.scaled(divide(before, after))
     lost = kept.from_rows(residual[None, None], jnp.ones_like(residual[None, :1]))
     lost = lost.scaled(-divide(losses, after))
-    mean = stats.offsets[label] - (removal.stretch - 1) * residual
-    mean = jnp.where(removal.stretch == 0, 0, mean)
+    mean = stats.offsets[label] - (removal.magnification - 1) * residual
+    mean = jnp.where(removal.magnification == 0, 0, mean)
     offsets = jnp.where(removal.own[:, None], mean[None], stats.offsets)
     remainder = 1 + divide(lost.variances(), kept.variances()).min()
     return replace(removal.stats, offsets=offsets, covariance=kept.plus(lost)), remainder
@@ -179,9 +180,9 @@ def downdate(stats: Stats, x: Array, label: Array, weight: Array) -> tuple[Stats
 class Rule:
     """The options of a fit."""
 
-    class_prior: Array | None
+    class_prior: Any
     regularizer: Regularizer | None
-    kind: Kind = static()
+    kind: KindLike = static()
     shared: bool = static()
     unbiased: bool = static()
 
@@ -189,21 +190,16 @@ class Rule:
     def correlated(self) -> bool:
         return structure_of(self.kind).correlated
 
-    def estimate(self, stats: Stats, prior: Array, sample: Sample) -> Params:
-        return estimate_stats(stats, prior, self.regularizer, self.unbiased, sample.rows())
+    def spectral(self, standardize: bool) -> dict[str, Any]:
+        """The static options of `by_spectra`."""
+        return {"standardize": standardize, "shared": self.shared, "unbiased": self.unbiased}
 
-    def fit(self, x: Any, y: Any, weights: Any, num_classes: int, prior: Any) -> Params:
-        return fit(
-            x,
-            y,
-            num_classes=num_classes,
-            covariance=self.kind,
-            shared=self.shared,
-            class_prior=prior,
-            weights=weights,
-            regularizer=self.regularizer,
-            unbiased=self.unbiased,
-        )
+    def estimate(self, stats: Stats, prior: Array, sample: Sample) -> Params:
+        evidence = Evidence(stats, self.kind)
+        return estimate_from(evidence, prior, self.regularizer, self.unbiased, sample.rows())
+
+    def fit(self, rows: Rows, prior: Any) -> Params:
+        return fit_rows(rows, self.kind, self.shared, prior, self.regularizer, self.unbiased)
 
 
 def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) -> Array:
@@ -212,18 +208,23 @@ def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) 
     Nothing is done unless the fit to all rows was `usable`.
     """
     missing = _missing(log_p, sample.x, usable)
-    if is_traced(missing):
-        return branch(missing, lambda: _refit(log_p, missing, sample, rule), lambda: log_p)
-    count, (num_rows, width) = int(np.asarray(missing).sum()), sample.x.shape
-    side = min(num_rows, width) if rule.correlated else 1
-    work = count * side * width * (sample.num_classes * side if side == width else side)
-    if work > MOST_REFIT_WORK:
-        raise ValueError(
-            f"With these options, {count:,} rows of {width:,} features would each need a "
-            "factorisation of their own. Use kfold_log_posterior."
+
+    def refit() -> Array:
+        count, (num_rows, width) = (
+            np.asarray(missing).sum() if on_host(missing) else 0,
+            sample.x.shape,
         )
-    refitted: Array = _refit(log_p, missing, sample, rule) if count else log_p
-    return refitted
+        side = min(num_rows, width) if rule.correlated else 1
+        work = side * width * (sample.num_classes * side if side == width else side)
+        if float(count) * work > MOST_REFIT_WORK:
+            raise ValueError(
+                f"With these options, {count:,} rows of {width:,} features would each need a "
+                "factorisation of their own. Use kfold_log_posterior."
+            )
+        refitted: Array = _refit(log_p, missing, sample, rule)
+        return refitted
+
+    return if_needed(missing, refit, lambda: log_p)
 
 
 @jax.jit
@@ -242,7 +243,7 @@ def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
     def refit(row: Array) -> Array:
         rest = sample.without(row)
         if from_rows:
-            model = rule.fit(rest.x, rest.y, rest.weights, rest.num_classes, prior)
+            model = rule.fit(rest.rows(), prior)
         else:
             without, remainder = downdate(stats, sample.x[row], labels[row], weights[row])
             # What is left may be singular, and the test for that needs nearly every digit.
@@ -255,6 +256,6 @@ def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
     def step(row: Array) -> Array:
         return branch(missing[row], lambda: refit(row), lambda: log_p[row])
 
-    # With the missing rows first, the lanes of a vmap do their refits in the same steps.
+    # With the missing rows first, the members of a vmap batch do their refits in the same steps.
     order = jnp.argsort(~missing)
     return jnp.where(missing[:, None], log_p.at[order].set(lax.map(step, order)), log_p)

@@ -1,23 +1,23 @@
 """Leave-one-out without correlations, where an estimate costs no more than scoring a row does."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
 from gdajax._base.arrays import AnyArray
-from gdajax._base.pytree import is_traced
+from gdajax._base.faults import if_needed
 from gdajax._kernels.arithmetic import all_finite, divide, log
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.loops import map_each_row
 from gdajax._kernels.softmax import log_softmax
-from gdajax.covariance import structure_of
 from gdajax.covariance.moments import Moments
-from gdajax.fitting.regularizers import ShrunkenCentroids, centroid_errors
+from gdajax.fitting.regularizers import centroid_errors
 from gdajax.fitting.stats import Stats
+from gdajax.kinds import structure_of
 from gdajax.select._downdates import (
     LEAST_REMAINDER,
     Rule,
@@ -67,7 +67,7 @@ def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k
 
     def one_row(row: tuple[Array, Array, Array]) -> Array:
         without, remainder = downdate(stats, *row)
-        moments = Moments.of(without, unbiased=rule.unbiased)
+        moments = without.moments(unbiased=rule.unbiased)
         moments = moments if rule.regularizer is None else rule.regularizer(moments)
         scores = log_prior + _scores(moments, stats.origin.centre(row[0]), row[1])
         scores = jnp.where(without.counts == 0, -jnp.inf, scores)
@@ -91,45 +91,39 @@ def _is_finite(stats: Stats) -> Array:
     return all_finite(stats.counts)
 
 
-def _centroid_rule(rule: Rule, threshold: Array) -> Rule:
-    return replace(rule, regularizer=ShrunkenCentroids(threshold))
-
-
-def centroid_thresholds(sample: Sample, rule: Rule, count: int) -> Float[Array, " thresholds"]:
+def centroid_thresholds(sample: Sample, unbiased: bool, count: int) -> Float[Array, " thresholds"]:
     """Even steps from 0 to the threshold that removes the last feature."""
+    rule = Rule(None, None, "diagonal", True, unbiased)
     thresholds: Array = _thresholds(_class_variances(sample), rule, count)
     return thresholds
 
 
 @jax.jit(static_argnums=2)
 def _thresholds(stats: Stats, rule: Rule, count: int) -> Array:
-    moments = Moments.of(jax.lax.stop_gradient(_narrowed(stats, rule)), unbiased=rule.unbiased)
+    moments = jax.lax.stop_gradient(_narrowed(stats, rule)).moments(unbiased=rule.unbiased)
     gaps = jnp.abs(moments.offsets - moments.centre()[None])
     largest = divide(gaps, centroid_errors(moments)[0]).max()
-    return largest * jnp.linspace(0, 1, count, dtype=largest.dtype)
+    # Bad rows give NaN. The fit that follows names them.
+    return jnp.nan_to_num(largest, posinf=0) * jnp.linspace(0, 1, count, dtype=largest.dtype)
 
 
-def loo_centroid_path(sample: Sample, rule: Rule, thresholds: AnyArray) -> Float[Array, "t n k"]:
-    """The leave-one-out log-posteriors at each threshold."""
-    stats = _class_variances(sample)
-    log_p: Array = _path(sample, stats, rule, thresholds)
-    # Few data sets need a refit, so an eager call compiles that part only when it proves needed.
-    if is_traced(log_p) or (_is_finite(stats) and np.isnan(log_p).any()):
-        log_p = _refit_path(log_p, sample, stats, rule, thresholds)
-    return log_p
-
-
-@jax.jit
-def _path(sample: Sample, stats: Stats, rule: Rule, thresholds: Array) -> Array:
-    log_p: Array = jax.vmap(lambda t: _by_downdates(sample, stats, _centroid_rule(rule, t)))(
-        thresholds
-    )
-    return log_p
+def loo_independent_grid(sample: Sample, rule: Rule, chosen: AnyArray) -> Float[Array, "c n k"]:
+    """`loo_independent` for the `chosen` ones of a rule's regularizers, which are stacked."""
+    arguments = sample, _class_variances(sample), rule, chosen
+    log_p, lacking = _each(*arguments, None)
+    scores: Array = if_needed(lacking, lambda: _each(*arguments, log_p)[0], lambda: log_p)
+    return scores
 
 
 @jax.jit
-def _refit_path(log_p: Array, sample: Sample, stats: Stats, rule: Rule, thresholds: Array) -> Array:
-    def at(threshold: Array, own: Array) -> Array:
-        return refit_missing(own, sample, _centroid_rule(rule, threshold), _is_finite(stats))
+def _each(sample: Sample, stats: Stats, rule: Rule, chosen: Array, log_p: Array | None) -> Any:
+    """The scores by downdates or, given those, with the rest refitted; and whether any is NaN."""
 
-    return jax.vmap(at)(thresholds, log_p)
+    def one(position: Array, log_p: Array | None) -> Any:
+        own = replace(rule, regularizer=jax.tree.map(lambda a: a[position], rule.regularizer))
+        if log_p is None:
+            return _by_downdates(sample, stats, own)
+        return refit_missing(log_p, sample, own, _is_finite(stats))
+
+    scores = jax.vmap(one)(chosen, log_p)
+    return scores, _is_finite(stats) & jnp.isnan(scores).any()

@@ -18,30 +18,38 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._base.arrays import float_type
+from gdajax._base.faults import on_need
 from gdajax._base.pytree import is_traced
 from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
 from gdajax._kernels.cholesky import is_ill_conditioned, singular_below
-from gdajax._kernels.control import branch
+from gdajax._kernels.control import branch, in_two_attempts
 from gdajax._kernels.loops import map_each_row, zeros_of
 from gdajax._kernels.spectral import eigenpairs
-from gdajax.covariance.moments import Moments
-from gdajax.fitting.stats import Stats, by_group
+from gdajax.covariance.moments import by_group
+from gdajax.fitting.regularizers import LinearShrinkage
+from gdajax.fitting.stats import Stats
 from gdajax.select._downdates import Removal, Sample, held_prior
 
 
 class Blend(NamedTuple):
     """C = (own·W_k + pooled·W) / (own·ν_k + pooled·ν), for scatters W and divisors ν."""
 
-    own: Float[Array, "*grid g_or_1"]
-    pooled: Float[Array, "*grid g_or_1"]
+    own: Float[Array, "*blends g"]
+    pooled: Float[Array, "*blends g"]
 
 
 class Target(NamedTuple):
-    """Σ = keep·C + (level·tr(C)/d + ridge)·I."""
+    """Σ = keep·C + (level·tr(C)/d + ridge)·I. A grid has several for each blend."""
 
-    keep: Float[Array, "*grid g_or_1"]
-    level: Float[Array, "*grid g_or_1"]
-    ridge: Float[Array, "*grid g_or_1"]
+    keep: Float[Array, "*grid g"]
+    level: Float[Array, "*grid g"]
+    ridge: Float[Array, "*grid g"]
+
+
+def settings_of(form: LinearShrinkage, count: int, dtype: Any) -> tuple[Blend, Target]:
+    """The rule for `count` covariances, in this file's terms."""
+    pooling, shrinkage, ridge = form.settings(count, dtype)
+    return Blend(1 - pooling, pooling), Target(1 - shrinkage, shrinkage, ridge)
 
 
 class _Frame(NamedTuple):
@@ -79,7 +87,7 @@ def _frame(
     sample: Sample, units: Array | float, standardize: bool, shared: bool, unbiased: bool
 ) -> _Frame:
     plain = sample.stats("diagonal", True)
-    unit = Moments.of(plain, unbiased=unbiased).scale
+    unit = plain.moments(unbiased=unbiased).scale
     unit = unit * units if standardize else jnp.full_like(unit, unit.mean())
     rows = plain.origin.centre(sample.x) * inverse_sqrt(unit)[None]
     rotated = rows.shape[1] > len(rows)
@@ -103,7 +111,7 @@ def _spectrum(frame: _Frame, blend: Blend) -> _Spectrum:
             variances += jnp.finfo(dtype).eps * variances.sum(-1, keepdims=True)
         return lax.stop_gradient((fixed**2 * variances[:, None]).sum(-1))
 
-    deviations = Moments.of(frame.stats, unbiased=False).deviations()
+    deviations = frame.stats.moments(unbiased=False).deviations()
     deviations *= jnp.sqrt(frame.stats.counts.sum())
     spread = (matmul(fixed, within.entries) * fixed).sum(-1)
     spread += (matmul(fixed, deviations.T[None]) ** 2).sum(-1)
@@ -134,7 +142,7 @@ def _score_row(
     residual = x - stats.offsets[label]
     turned = einsum("gij,j->gi", vectors, residual)
     gaps = turned + spectrum.gaps[label]
-    gaps = jnp.where(removal.own[:, None], removal.stretch * turned, gaps)
+    gaps = jnp.where(removal.own[:, None], removal.magnification * turned, gaps)
     trace = values.sum(-1) - loss * (residual**2).sum()
     cancelled = trace < 30 * cut * values.sum(-1)
 
@@ -182,12 +190,13 @@ def by_spectra(
     labels, weights = sample.memberships()
 
     def score(frame: _Frame, rows: tuple[Array, Array, Array]) -> Array:
-        def for_blend(blend: Blend) -> Array:
+        def for_blend(settings: tuple[Blend, Target]) -> Array:
+            blend, targets = settings
             fixed = frame, blend, _spectrum(frame, blend), targets, prior, unbiased
             cost = 2 * len(targets.keep) * frame.stats.offsets.size
             return map_each_row(functools.partial(_score_row, *fixed), rows, cost).swapaxes(0, 1)
 
-        scores: Array = lax.map(for_blend, blends)
+        scores: Array = lax.map(for_blend, (blends, targets))
         return scores
 
     def alone(row: Array) -> Array:
@@ -212,7 +221,7 @@ def by_spectra(
     return log_p, _is_ill(frame, unbiased) & _unshrunk(targets).any()
 
 
-def _unshrunk(targets: Target) -> Bool[Array, " targets"]:
+def _unshrunk(targets: Target) -> Bool[Array, "blends targets"]:
     return ((targets.level == 0) & (targets.ridge == 0)).all(-1)
 
 
@@ -220,7 +229,7 @@ def _is_ill(frame: _Frame, unbiased: bool) -> Array:
     """Whether the pooled covariance has rows enough, and yet is ill-conditioned."""
     if frame.rotated:
         return jnp.asarray(False)
-    moments = Moments.of(lax.stop_gradient(frame.stats), unbiased=unbiased)
+    moments = lax.stop_gradient(frame.stats).moments(unbiased=unbiased)
     pooled = moments.pooled()
     _, inflation = pooled.factor(pooled.whole_support().without(~moments.varying))
     return is_ill_conditioned(inflation[0]) & (moments.freedom.sum() > frame.width)
@@ -236,7 +245,7 @@ def _whitened(sample: Sample, shared: bool, unbiased: bool) -> Sample:
 
 @jax.jit
 def _where_unshrunk(ill: Array, targets: Target, whitened: Array, plain: Array) -> Array:
-    return jnp.where(ill & _unshrunk(targets)[None, :, None, None], whitened, plain)
+    return jnp.where(ill & _unshrunk(targets)[..., None, None], whitened, plain)
 
 
 def by_whitened_spectra(
@@ -247,22 +256,21 @@ def by_whitened_spectra(
     Eigenvalues resolve half the digits of the rows. But without shrinkage the scores are the same
     in any basis, so those are taken again from whitened rows.
     """
-    log_p: Array
     settings = class_prior, blends, targets
-    if not is_traced(sample, settings):
-        log_p, ill = by_spectra(sample, *settings, **options)
-        if not is_traced(ill):
-            if ill:
-                rows = _whitened(sample, options["shared"], options["unbiased"])
-                again, _ = by_spectra(rows, *settings, **options)
-                log_p = _where_unshrunk(ill, targets, again, log_p)
-            return log_p
-    log_p = _in_two_attempts(sample, *settings, **options)
+
+    def complete(plain: Array | None) -> Any:
+        if plain is None:
+            return _plain_then_whitened(sample, *settings, **options)
+        rows = _whitened(sample, options["shared"], options["unbiased"])
+        return _where_unshrunk(True, targets, by_spectra(rows, *settings, **options)[0], plain)
+
+    usual = functools.partial(by_spectra, sample, *settings, **options)
+    log_p: Array = on_need(usual, complete, traced=is_traced(sample, settings))
     return log_p
 
 
 @functools.partial(jax.jit, static_argnames=("standardize", "shared", "unbiased"))
-def _in_two_attempts(
+def _plain_then_whitened(
     sample: Sample, class_prior: Array | None, blends: Blend, targets: Target, **options: bool
 ) -> Array:
     def scores(sample: Sample) -> tuple[Array, Array]:
@@ -273,14 +281,10 @@ def _in_two_attempts(
         return scores(sample)[0]
     sample = replace(sample, x=sample.x.astype(float_type(sample.x)))
 
-    def attempt(state: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
-        def run() -> tuple[Array, Array]:
-            whiten = functools.partial(_whitened, sample, options["shared"], options["unbiased"])
-            log_p, ill = scores(lax.cond(first, lambda: sample, whiten))
-            return jnp.where(first, log_p, _where_unshrunk(state[1], targets, log_p, state[0])), ill
+    def attempt(state: tuple[Array, Array], first: Array) -> tuple[Array, Array]:
+        whiten = functools.partial(_whitened, sample, options["shared"], options["unbiased"])
+        log_p, ill = scores(lax.cond(first, lambda: sample, whiten))
+        return jnp.where(first, log_p, _where_unshrunk(state[1], targets, log_p, state[0])), ill
 
-        return branch(first | state[1], run, lambda: state), None
-
-    # A scan of two attempts compiles the scores once.
     start = zeros_of(scores, sample, like=sample)
-    return lax.scan(attempt, start, jnp.array([True, False]))[0][0]
+    return in_two_attempts(lambda state, first: first | state[1], attempt, start)[0]

@@ -10,29 +10,20 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gdajax._base.arrays import Data, check_flag
+from gdajax._base.arrays import AnyArray, Data
+from gdajax._base.checks import check_class_prior, check_flag
 from gdajax._base.pytree import is_traced
 from gdajax._base.rows import Rows
 from gdajax._base.tables import format_table
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.fit import fit
 from gdajax.fitting.regularizers import Friedman, ShrunkenCentroids
-from gdajax.models.base import check_class_prior
 from gdajax.models.gaussian import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds, loo_independent
-from gdajax.select.leave_one_out import POOLING, loo_log_posterior
-from gdajax.select.tuning import (
-    SCORES,
-    Score,
-    centroid_parts,
-    choose,
-    comparable,
-    friedman_parts,
-    friedman_strengths,
-    measure,
-    metric_of,
-)
+from gdajax.select._scores import SCORES, Score, choose, comparable, measure, metric_of, strengths
+from gdajax.select.grids import POOLING, Grid, loo_over_grid, points
+from gdajax.select.leave_one_out import loo_log_posterior
 
 Options = dict[str, Any]
 Candidate = tuple[str, Options]
@@ -82,22 +73,23 @@ def _friedman_candidate(pooling: float, shrinkage: float) -> Candidate:
 
 
 def _default_candidates(
-    x: Data, y: Data, sample: Sample, common: Options
+    rows: Rows, sample: Sample, prior: AnyArray | None, unbiased: bool
 ) -> tuple[list[Candidate], Iterator[Array], NDArray[Any]]:
     """The candidates, their log-posteriors, and their order from the most regularised down."""
-    prior, unbiased = common["class_prior"], common["unbiased"]
-    grids = np.array(POOLING), np.array(FINE_SHRINKAGE)
-    rule = Rule(prior, None, "diagonal", True, unbiased)
+    grid: Grid = {"pooling": np.array(POOLING), "shrinkage": np.array(FINE_SHRINKAGE)}
     # Rounded thresholds make a name that gives the very same model when it is typed in.
-    exact = np.asarray(centroid_thresholds(sample, rule, NUM_THRESHOLDS))
+    exact = np.asarray(centroid_thresholds(sample, unbiased, NUM_THRESHOLDS))
     thresholds = [float(f"{threshold:.3g}") for threshold in exact[::-1]]
 
+    def rule(kind: Any, shared: bool) -> Rule:
+        return Rule(prior, None, kind, shared, unbiased)
+
     def log_posteriors() -> Iterator[Array]:
-        # The grid comes first, since it raises for bad values.
-        yield from friedman_parts(x, y, grids, len(sample.x) * sample.num_classes, **common)
-        yield from centroid_parts(sample, rule, np.array(thresholds))
-        for kind, shared in _INDEPENDENT_KINDS.values():
-            yield loo_independent(sample, Rule(prior, None, kind, shared, unbiased))  # type: ignore[arg-type]
+        # Friedman's grid comes first, since it raises for bad values.
+        yield from loo_over_grid(rows, sample, rule("full", False), Friedman, grid)[0]
+        path: Grid = {"threshold": np.array(thresholds)}
+        yield from loo_over_grid(rows, sample, rule("diagonal", True), ShrunkenCentroids, path)[0]
+        yield from (loo_independent(sample, rule(*kind)) for kind in _INDEPENDENT_KINDS.values())
 
     full = [_friedman_candidate(*pair) for pair in itertools.product(POOLING, FINE_SHRINKAGE)]
     simple = [
@@ -106,7 +98,7 @@ def _default_candidates(
     ]
     simple += [(name, _options(*kind)) for name, kind in _INDEPENDENT_KINDS.items()]
     distinct = {name: at for at, (name, _) in enumerate(simple, len(full))}
-    by_strength = np.argsort(-friedman_strengths(*grids).ravel(), kind="stable")
+    by_strength = np.argsort(-strengths(points(grid).values()), kind="stable")
     return full + simple, log_posteriors(), np.r_[list(distinct.values()), by_strength]
 
 
@@ -148,7 +140,7 @@ def best(
     metrics = SCORES | ({"score": metric} if callable(score) else {})
     functions = tuple(metrics.values())
     if candidates is None:
-        tried, log_p, ranks = _default_candidates(x, y, sample, common)
+        tried, log_p, ranks = _default_candidates(rows, sample, prior, common["unbiased"])
     elif not isinstance(candidates, Mapping) or not candidates:
         raise TypeError('candidates must map names to options, as {"lda": {"shared": True}} does.')
     else:

@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import Data, as_array, check_count, column_names
+from gdajax._base.arrays import Data, as_array, column_names
+from gdajax._base.checks import check_count
 from gdajax._base.pytree import is_traced
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.fitting.methods import (

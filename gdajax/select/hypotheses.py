@@ -15,20 +15,22 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data
+from gdajax._base.faults import shows_nan
 from gdajax._base.pytree import is_traced
 from gdajax._base.rows import Rows
-from gdajax._kernels.arithmetic import divide, matmul, poison
+from gdajax._kernels.arithmetic import divide, matmul, nan_if
+from gdajax._kernels.gamma import log_gamma_height
 from gdajax._kernels.tails import ScaledF
 from gdajax.covariance.full import FullFactor
 from gdajax.covariance.moments import Moments
-from gdajax.fitting.estimation import FromRows, estimate_with_status
+from gdajax.fitting.estimation import estimate_purely
 from gdajax.fitting.precision import with_enough_digits
-from gdajax.fitting.record import Sample
 from gdajax.fitting.repair import CAUSES
-from gdajax.fitting.sharpening import Source, on_need
+from gdajax.fitting.sharpening import Source, with_roots_on_need
 from gdajax.fitting.stats import Stats, checked_summary
+from gdajax.fitting.step import Evidence
 from gdajax.models.gaussian import Params
-from gdajax.models.student import log_gamma_height
+from gdajax.models.sample import Sample
 
 T = TypeVar("T")
 
@@ -97,7 +99,7 @@ def _tested(test: Callable[[Params, Moments], T], rows: Rows, shared: bool) -> t
     def of_rows(rows: Rows) -> tuple[T, Params]:
         stats = checked_summary(rows, "full", shared)
         run = functools.partial(_run, test, stats)
-        result: tuple[T, Params] = on_need(run, stats, rows, None, traced=is_traced(stats))
+        result: tuple[T, Params] = with_roots_on_need(run, stats, rows, traced=is_traced(stats))
         return result
 
     return with_enough_digits(of_rows, rows)
@@ -105,13 +107,12 @@ def _tested(test: Callable[[Params, Moments], T], rows: Rows, shared: bool) -> t
 
 @jax.jit(static_argnums=0)
 def _run(test: Any, stats: Stats, source: Source | None) -> tuple[tuple[Any, Params], Array]:
-    options: dict[str, Any] = {"kind": "full", "unbiased": True}
-    outcome, ill = estimate_with_status(stats, None, None, FromRows(), source, **options)
-    return (test(outcome.params, Moments.of(stats, unbiased=True)), outcome.params), ill
+    outcome, ill = estimate_purely(Evidence(stats, "full"), None, None, source, unbiased=True)
+    return (test(outcome.params, stats.moments(unbiased=True)), outcome.params), ill
 
 
 def _check_defined(name: str, statistic: Array, params: Params) -> None:
-    if is_traced(statistic) or not np.isnan(statistic):
+    if not shows_nan(statistic):
         return
     causes = np.asarray(params.cause).astype(int)
     if not causes.any():
@@ -173,7 +174,7 @@ def _box_m(params: Params, moments: Moments) -> BoxM:
     corrected = statistic * (1 - weight * (divide(1, freedom).sum() - 1 / freedom.sum()))
     df = others * width * (width + 1) / 2
     p_value = _box_null(freedom, params.kept_features).tail(statistic)
-    return poison(undefined, BoxM(statistic, corrected, df, p_value))
+    return nan_if(undefined, BoxM(statistic, corrected, df, p_value))
 
 
 def _wilks_lambda(params: Params, moments: Moments) -> WilksLambda:
@@ -190,4 +191,4 @@ def _wilks_lambda(params: Params, moments: Moments) -> WilksLambda:
     f = jnp.expm1(log_inverse / power) * df2 / df1
     p_value = ScaledF(jnp.ones_like(f), df1, df2).tail(f)
     test = WilksLambda(jnp.exp(-log_inverse), f, df1, df2, p_value)
-    return poison(undefined, test)
+    return nan_if(undefined, test)

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import check_count
+from gdajax._base.checks import check_count
 from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
-from gdajax._kernels.loops import even_chunks
-from gdajax._kernels.platforms import CPU
+from gdajax._kernels.loops import cached_chunks
 from gdajax.models.base import Model, check_model
 from gdajax.models.gaussian import Params
 from gdajax.scoring.scores import predict, predict_proba
@@ -115,7 +114,7 @@ def bayes_error(key: Array, truth: Model, *, num_draws: int = 100_000) -> ErrorR
 def _simulated_error(
     key: Array, model: Model, truth: Model | None, sampler: Sampler | None, num_draws: int
 ) -> ErrorRate:
-    count, size = even_chunks(num_draws, CPU.chunk // (model.num_features + model.num_classes))
+    count, size = cached_chunks(num_draws, model.num_features + model.num_classes)
 
     def moments(key: Array) -> tuple[Array, Array]:
         x, y = draw(key, truth, sampler, size)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import Data, as_array, check_count, check_flag, float_type
+from gdajax._base.arrays import Data, as_array, float_type
+from gdajax._base.checks import PROPER_SHARE, check_count, check_flag
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
 from gdajax.fitting.methods import Method, bound_weights, call, check_weights_count, takes_weights
@@ -52,8 +53,7 @@ class Bootstrap(NamedTuple):
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and upper ends of the percentile interval."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level!r}.")
+        PROPER_SHARE.check(level, "level")
         lower, upper = (
             jax.tree.map(
                 functools.partial(jnp.quantile, q=(1 + side * level) / 2, axis=0), self._arrays()

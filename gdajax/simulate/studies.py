@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import check_count, check_flag, float_type
-from gdajax._base.checks import check_memory
+from gdajax._base.arrays import float_type
+from gdajax._base.checks import check_count, check_flag, check_memory
+from gdajax._base.faults import warn
 from gdajax._base.pytree import is_traced
-from gdajax._kernels.arithmetic import poison
+from gdajax._kernels.arithmetic import nan_if
 from gdajax._kernels.batches import batch_size_for, largest_array, numbered_batches
-from gdajax.fitting.diagnosis import warn
 from gdajax.fitting.methods import Method, call, model_and_info, parameters_of
 from gdajax.metrics import brier_score, error_rate, log_loss
 from gdajax.models.base import Model
@@ -111,7 +111,7 @@ def _replicate(design: _Design, key: Array, truth: Model | None, number: Array) 
         run = Replication(model, info, truth, x, y, x_test, y_test, log_p, metric_key)
         values = jnp.stack([_measure(*metric, run) for metric in design.metrics])
         failed = jnp.isnan(log_p).any()
-        outcomes.append((poison(failed, values), failed, _was_shrunk(model) & ~failed))
+        outcomes.append((nan_if(failed, values), failed, _was_shrunk(model) & ~failed))
     return tuple(jnp.stack(parts) for parts in zip(*outcomes, strict=True))
 
 
@@ -189,7 +189,7 @@ def study(
         for size in lengths:
             design, fixed = _Design(sampler, *functions, size, test_size, num_classes), (key, model)
             cost = largest_array(design, fixed, np.uint32(0))
-            batch = given or batch_size_for(cost, count, devices[0].platform)
+            batch = given or batch_size_for(cost, count, devices[0])
             stretches = []
             for stretch in numbered_batches(design, fixed, count, batch, devices):
                 stretches.append(stretch)

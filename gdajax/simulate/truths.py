@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.arrays import Data, as_array, check_count, check_flag, on_host
+from gdajax._base.arrays import Data
+from gdajax._base.checks import AMOUNT, Range, check_count, check_flag
 from gdajax._kernels.arithmetic import matmul
-from gdajax.covariance import Kind, structure_of
+from gdajax.kinds import KindLike, structure_of
 from gdajax.models.construction import from_moments
 from gdajax.models.gaussian import Params
 
@@ -23,14 +24,7 @@ Setting = Literal[
     "unequal-ellipsoidal-shifted",
 ]
 FRIEDMAN_SETTINGS: tuple[Setting, ...] = get_args(Setting)
-
-
-def _at_least(value: ArrayLike, name: str, least: int) -> Array:
-    """A scalar setting; NaN if it is traced and out of range."""
-    number = as_array(value, name)
-    if number.ndim or (on_host(number) and not least <= np.asarray(number) < np.inf):
-        raise ValueError(f"{name} must be a finite number of at least {least}, not {value!r}.")
-    return jnp.where(number >= least, jnp.asarray(number, float), jnp.nan)
+RATIO = Range("finite and at least 1", lambda v: (v >= 1) & (v < np.inf))
 
 
 def random_model(
@@ -38,7 +32,7 @@ def random_model(
     *,
     num_classes: int,
     num_features: int,
-    covariance: Kind = "full",
+    covariance: KindLike = "full",
     shared: bool = False,
     separation: ArrayLike = 3.0,
     condition: ArrayLike = 10.0,
@@ -66,7 +60,8 @@ def random_model(
         3.00
     """
     shape = check_count(num_classes, "num_classes", 2), check_count(num_features, "num_features")
-    settings = _at_least(separation, "separation", 0), _at_least(condition, "condition", 1)
+    numbers = AMOUNT.check(separation, "separation"), RATIO.check(condition, "condition")
+    settings = (jnp.asarray(number, float) for number in numbers)
     axes, shared = structure_of(covariance).axes, check_flag(shared, "shared")
     means, entries = _random_moments(key, *settings, shape, axes, shared)
     return from_moments(

@@ -4,8 +4,8 @@ from gdajax._base.extras import require
 
 require("sklearn", "sklearn")
 
-from gdajax.sklearn.bayesian import BayesianClassifier
-from gdajax.sklearn.gaussian import GaussianClassifier
-from gdajax.sklearn.mixture import MixtureClassifier
+from gdajax.sklearn.bayesian import BayesianClassifier  # noqa: E402
+from gdajax.sklearn.gaussian import GaussianClassifier  # noqa: E402
+from gdajax.sklearn.mixture import MixtureClassifier  # noqa: E402
 
 __all__ = ["BayesianClassifier", "GaussianClassifier", "MixtureClassifier"]

@@ -19,17 +19,19 @@ from gdajax._base.arrays import (
     Data,
     Names,
     borrow,
-    check_flag,
     check_numeric_columns,
     column_names,
     lists_labelled,
 )
+from gdajax._base.checks import check_flag
 from gdajax._base.rows import Rows
+from gdajax._kernels.platforms import has_float64
 from gdajax.fitting.rounding import to_float32, with_names
 from gdajax.fitting.stats import Stats, checked_summary, merge
-from gdajax.scoring import scores as scoring
+from gdajax.scoring.scores import log_density, log_posterior, predict, predict_proba
 from gdajax.sklearn import _labels
 from gdajax.sklearn._batches import Batch, map_batches
+from gdajax.storage.schema import pack, unpack
 
 # The functions find bad cells in the course of their work, which saves a pass over the rows.
 _ARRAY_CHECKS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
@@ -145,7 +147,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _works_in_double(self, x: NDArray[Any]) -> bool:
         if self.dtype is None:
-            return bool(x.dtype == np.float64) and jax.default_backend() != "tpu"
+            return bool(x.dtype == np.float64) and has_float64()
         with contextlib.suppress(TypeError):
             if np.dtype(self.dtype) in (np.float32, np.float64):
                 return bool(np.dtype(self.dtype) == np.float64)
@@ -205,16 +207,16 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, X: Data) -> NDArray[Any]:
         """The most probable label of each row, `(n,)`."""
-        numbers = self._apply(scoring.predict, X)
+        numbers = self._apply(predict, X)
         return self.classes_.take(numbers)
 
     def predict_proba(self, X: Data) -> NDArray[Any]:
         """The probability of each class, `(n, K)`, in the order of `classes_`."""
-        return self._apply(scoring.predict_proba, X)
+        return self._apply(predict_proba, X)
 
     def predict_log_proba(self, X: Data) -> NDArray[Any]:
         """The log-probability of each class, `(n, K)`. It is never clipped."""
-        return self._apply(scoring.log_posterior, X)
+        return self._apply(log_posterior, X)
 
     def decision_function(self, X: Data) -> NDArray[Any]:
         """With two classes, the log-odds of the second, `(n,)`. Otherwise scores `(n, K)`.
@@ -233,7 +235,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def score_samples(self, X: Data) -> NDArray[Any]:
         """log p(x) for each row, `(n,)`. It is low for outliers, and NaN for an empty row."""
-        return self._apply(scoring.log_density, X, if_empty=np.nan)
+        return self._apply(log_density, X, if_empty=np.nan)
 
     def score(self, X: Data, y: Data, sample_weight: Data | None = None) -> float:
         """The share of the rows whose label is predicted."""
@@ -293,17 +295,19 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return hasattr(self, "_model")
 
     def __getstate__(self) -> dict[str, Any]:
-        # JAX rounds its own float64 arrays when it unpickles them with float64 off.
+        # The saved format names no class of this package, so those can move.
         state = dict(super().__getstate__())
-        return state | {n: jax.tree.map(np.asarray, state[n]) for n in _ON_DEVICE if n in state}
+        return state | {name: pack(state[name]) for name in _ON_DEVICE if name in state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "feature_names_in_" in state:  # Older pickles hold an Arrow table's data as its names.
             self._columns = tuple(state["feature_names_in_"])
         for name in set(_ON_DEVICE) & set(state):
+            # The first release pickled the objects themselves.
+            content = unpack(*state[name]) if isinstance(state[name], tuple) else state[name]
             with self._precision():
-                setattr(self, name, jax.tree.map(jnp.array, state[name]))
+                setattr(self, name, jax.tree.map(jnp.array, content))
 
 
 class StreamingClassifier(Classifier):
@@ -369,7 +373,7 @@ class StreamingClassifier(Classifier):
         if not hasattr(self, "_stats"):
             raise ValueError(
                 "partial_fit cannot continue this fit, which kept no statistics: that is so for "
-                "NaN cells, LedoitWolf, LowRank and full covariances of wide data."
+                "NaN cells, LedoitWolf, low-rank kinds and full covariances of wide data."
             )
         if (self._stats.kind, self._stats.shared) != (self.covariance, self.shared):
             raise ValueError("covariance or shared has changed since the first batch. Call fit.")

@@ -8,11 +8,11 @@ from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._base.arrays import first_index
+from gdajax._base.chunks import chunk_length, map_to_host
 from gdajax._base.rows import Rows
 from gdajax._kernels.loops import power_of_two
-from gdajax._kernels.platforms import transfer_bytes
-from gdajax.covariance import Kind
 from gdajax.fitting.stats import least_chunk_bytes
+from gdajax.kinds import KindLike
 
 # Up to this many cells, the work costs less than the call, and all inputs share one size.
 FREE_CELLS = 2**12
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
     def rows(self) -> Rows:
         return Rows.of(self.x, self.y, self.weights, len(self.classes))
 
-    def for_summary(self, kind: Kind, shared: bool) -> "Batch":
+    def for_summary(self, kind: KindLike, shared: bool) -> "Batch":
         """`padded`, unless `summarize` will cut the rows into chunks of one size, uncopied."""
         rows = self.rows()
         streamed = rows.chunk_size(least_chunk_bytes(rows, kind, shared)) < len(self.x)
@@ -80,17 +80,5 @@ class Batch(NamedTuple):
 
 def map_batches(function: Callable[[NDArray[Any]], Array], x: NDArray[Any]) -> NDArray[Any]:
     """A function of each row, called on standard sizes, as a new host array."""
-    size = power_of_two(transfer_bytes() // (x.shape[1] * x.itemsize), FEWEST_ROWS)
-
-    def start(first: int) -> Array:
-        rows = x[first : first + size]
-        return function(_filled(rows, bucket(*rows.shape)))
-
-    running = start(0)
-    result = np.empty((len(x), *running.shape[1:]), running.dtype)
-    for first in range(0, len(x), size):
-        # The next chunk is under way while this one is copied out.
-        done, part = running, result[first : first + size]
-        running = start(first + size) if first + size < len(x) else done
-        part[...] = np.asarray(done)[: len(part)]
-    return result
+    size = power_of_two(chunk_length(x.shape[1] * x.itemsize), FEWEST_ROWS)
+    return map_to_host(lambda rows: function(_filled(rows, bucket(*rows.shape))), x, size)

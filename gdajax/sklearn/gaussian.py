@@ -10,26 +10,28 @@ from numpy.typing import NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from gdajax._base.arrays import Data, check_count
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_count
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import log, matmul
-from gdajax._pooling import with_pooled_covariance
-from gdajax.covariance import Kind, LowRank
-from gdajax.em import fit_incomplete, impute
-from gdajax.fitting.estimation import estimate_stats
+from gdajax.em import fit_incomplete
+from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fit import fit
-from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.regularizers import Regularizer, needs_rows
 from gdajax.fitting.stats import Stats
-from gdajax.kinds.low_rank import is_wide
+from gdajax.fitting.step import Evidence
+from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds.plain import is_wide
 from gdajax.models.gaussian import Params
 from gdajax.scoring.fisher import fisher_basis, project
+from gdajax.scoring.imputation import impute
 from gdajax.sklearn._base import RULED_OUT, StreamingClassifier, as_attribute
 from gdajax.sklearn._batches import Batch
 
 
 @jax.jit
 def _pooled(params: Params) -> Params:
-    return with_pooled_covariance(params, params.counts / params.counts.sum())
+    return params.pooled(params.counts / params.counts.sum())
 
 
 @jax.jit
@@ -63,7 +65,7 @@ class GaussianClassifier(
     maximises the likelihood and so ignores `unbiased`. A query is scored by its other cells.
 
     Args:
-        covariance: `"full"`, `"diagonal"`, `"spherical"` or `LowRank(rank)`.
+        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` such as the low-rank one.
         shared: whether all classes have one covariance, which makes the boundaries linear.
         class_prior: a mapping from labels to probabilities, an array in the order of `classes_`,
             or `"uniform"`. By default, the classes' shares of the weight.
@@ -82,7 +84,7 @@ class GaussianClassifier(
     def __init__(
         self,
         *,
-        covariance: Kind = "full",
+        covariance: KindLike = "full",
         shared: bool = False,
         class_prior: Any = None,
         regularizer: Regularizer | None = None,
@@ -120,8 +122,7 @@ class GaussianClassifier(
 
     def _fit_complete(self, batch: Batch) -> Params:
         wide = self.covariance == "full" and is_wide(batch.rows())
-        needs_rows = getattr(self.regularizer, "needs_rows", False)
-        if wide or needs_rows or isinstance(self.covariance, LowRank):
+        if wide or needs_rows(self.regularizer) or kind_of(self.covariance).compact:
             x, y, weights, classes = batch.for_summary(self.covariance, self.shared)
             return fit(x, y, weights=weights, unbiased=self.unbiased, **self._options(classes))
         params: Params = super()._fit(batch)
@@ -139,7 +140,9 @@ class GaussianClassifier(
     def _from_stats(
         self, stats: Stats, classes: NDArray[Any], class_prior: Any, rows: Rows | None
     ) -> Params:
-        return estimate_stats(stats, class_prior, self.regularizer, self.unbiased, rows)
+        return estimate_from(
+            Evidence(stats, stats.kind), class_prior, self.regularizer, self.unbiased, rows
+        )
 
     def _rank(self, num_classes: int) -> int:
         most: int = min(num_classes - 1, self.n_features_in_)

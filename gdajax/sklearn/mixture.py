@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
-from gdajax.covariance import Kind
-from gdajax.em import Mixture, fit_mixture
-from gdajax.em.fitting import MAX_STEPS, RESTARTS, TOLERANCE
+from gdajax.em import fit_mixture
+from gdajax.em.fitting import RESTARTS
+from gdajax.em.problem import MAX_STEPS, TOLERANCE
 from gdajax.fitting.regularizers import Regularizer
-from gdajax.models.mixture import Sharing
+from gdajax.kinds import KindLike
+from gdajax.models.mixture import Mixture, Sharing
 from gdajax.sklearn._base import Classifier, marginalizes
 from gdajax.sklearn._batches import Batch
 from gdajax.sklearn._labels import by_label
@@ -54,7 +55,7 @@ class MixtureClassifier(Classifier):
         self,
         *,
         n_components: Any = 2,
-        covariance: Kind = "full",
+        covariance: KindLike = "full",
         shared: Sharing = False,
         class_prior: Any = None,
         regularizer: Regularizer | None = None,

@@ -16,13 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from numpy.typing import NDArray
 
 from gdajax._base.pytree import is_traced
 from gdajax.fitting.rounding import to_float32
 from gdajax.fitting.stats import Stats
 from gdajax.models.base import Model
-from gdajax.storage.schema import VERSION, WHOLE, FormatError, decode, encode
+from gdajax.storage.schema import WHOLE, FormatError, pack, refuse_setting, unpack
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -53,17 +52,8 @@ def save(path: File, model: Model | Stats) -> None:
         raise TypeError(f"save takes a gdajax model or Stats, not {type(model).__name__}.{hint}")
     if is_traced(model):
         raise TypeError("save needs values, so it cannot run inside jit, vmap or grad.")
-    arrays: dict[str, Any] = {}
-
-    def store(name: str, leaf: Any) -> NDArray[Any]:
-        typed = getattr(getattr(leaf, "dtype", None), "kind", None) == "f"
-        arrays[name] = array = np.asarray(leaf, None if typed else model.origin.high.dtype)
-        if array.dtype not in (np.float32, np.float64):
-            raise TypeError(f"Only float32 and float64 can be saved, and {name} is {array.dtype}.")
-        return array
-
-    header = json.dumps({"version": VERSION, "content": encode(model, store)})
-    arrays[HEADER] = np.frombuffer(header.encode(), np.uint8)
+    header, arrays = pack(model)
+    arrays[HEADER] = np.frombuffer(json.dumps(header, default=refuse_setting).encode(), np.uint8)
     if isinstance(path, str | os.PathLike):
         with _replacing(path) as file:
             np.savez(file, **arrays)
@@ -147,13 +137,7 @@ def _read(file: IO[bytes], name: str) -> Any:
             _check_archive(archive.zip, position)
             if HEADER not in archive:
                 raise FormatError("it is an archive that gdajax.save did not write")
-            header = json.loads(archive[HEADER].tobytes())
-            if header["version"] > VERSION:
-                raise FormatError(
-                    f"its format is version {header['version']}, and this gdajax reads up to "
-                    f"{VERSION}. Upgrade gdajax"
-                )
-            model = decode(header["content"], archive.__getitem__)
+            model = unpack(json.loads(archive[HEADER].tobytes()), archive)
         if not isinstance(model, WHOLE):
             raise FormatError("it holds no model")
     except FormatError as error:

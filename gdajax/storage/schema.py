@@ -6,8 +6,8 @@ older nodes (`ADDED` does so for a new field), and add fixtures beside the old o
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,19 @@ from numpy.typing import NDArray
 from gdajax._base.origin import Origin
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
-from gdajax.covariance import LowRank, Support
+from gdajax.covariance import Support
 from gdajax.covariance.diagonal import DiagonalCovariance, DiagonalFactor
 from gdajax.covariance.full import FullCovariance, FullFactor
 from gdajax.covariance.spherical import SphericalCovariance
-from gdajax.covariance.woodbury import LowRankCovariance, LowRankFactor, no_extra
-from gdajax.fitting.record import guessed_sample
+from gdajax.covariance.woodbury import WoodburyCovariance, WoodburyFactor, no_extra
+from gdajax.fitting.regularizers import OAS, Friedman, LedoitWolf, Ridge, ShrunkenCentroids
 from gdajax.fitting.stats import Stats
+from gdajax.kinds.base import Kind
+from gdajax.kinds.low_rank import LowRank
+from gdajax.models.base import Model
 from gdajax.models.gaussian import Digits, Params
 from gdajax.models.mixture import Mixture
+from gdajax.models.sample import guessed_sample
 from gdajax.models.student import Student
 
 VERSION = 2
@@ -49,13 +53,13 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "DiagonalCovariance": (DiagonalCovariance, "entries", ""),
     "SphericalCovariance": (SphericalCovariance, "entries", "num_features"),
     "LowRankCovariance": (
-        LowRankCovariance,
+        WoodburyCovariance,
         "basis loadings noise unit extra",
         "own_axes keeps_shape",
     ),
     "FullFactor": (FullFactor, "whitening support", ""),
     "DiagonalFactor": (DiagonalFactor, "inverse_sds support", ""),
-    "LowRankFactor": (LowRankFactor, "source core support", ""),
+    "LowRankFactor": (WoodburyFactor, "source core support", ""),
     "LowRank": (LowRank, "", "rank"),
 }
 WHOLE = (Params, Stats, Mixture, Student, Posterior)
@@ -67,11 +71,48 @@ ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "LowRankCovariance": {"extra": no_extra, "keeps_shape": lambda _: False},
 }
 
+# Where the first release kept classes that have moved since. Its pickles name them so.
+MOVED: dict[str, dict[str, type]] = {
+    "gdajax._origin": {"Origin": Origin},
+    "gdajax.params": {"Params": Params},
+    "gdajax.stats": {"Stats": Stats},
+    "gdajax.student": {"Student": Student},
+    "gdajax.em.mixture": {"Mixture": Mixture},
+    "gdajax.covariance.low_rank": {n: TYPES[n][0] for n in TYPES if n.startswith("LowRank")},
+    "gdajax.regularizers": {
+        rule.__name__: rule for rule in (Friedman, Ridge, LedoitWolf, OAS, ShrunkenCentroids)
+    },
+}
+
 _NAMES = {entry[0]: name for name, entry in TYPES.items()}
 
 
 class FormatError(ValueError):
     """A file is damaged, is not gdajax's, or comes from a newer version."""
+
+
+def pack(model: Model | Stats) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The header and the named arrays of a model or `Stats`."""
+    arrays: dict[str, Any] = {}
+
+    def store(name: str, leaf: Any) -> NDArray[Any]:
+        typed = getattr(getattr(leaf, "dtype", None), "kind", None) == "f"
+        arrays[name] = array = np.asarray(leaf, None if typed else model.origin.high.dtype)
+        if array.dtype not in (np.float32, np.float64):
+            raise TypeError(f"Only float32 and float64 can be saved, and {name} is {array.dtype}.")
+        return array
+
+    return {"version": VERSION, "content": encode(model, store)}, arrays
+
+
+def unpack(header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Any:
+    """The inverse of `pack`, with NumPy leaves."""
+    if header["version"] > VERSION:
+        raise FormatError(
+            f"its format is version {header['version']}, and this gdajax reads up to {VERSION}. "
+            "Upgrade gdajax"
+        )
+    return decode(header["content"], arrays.__getitem__)
 
 
 def encode(node: Any, store: Callable[[str, Any], NDArray[Any]], path: str = "") -> Any:
@@ -97,10 +138,13 @@ def _encode_setting(value: Any, store: Any) -> Any:
         return [_encode_setting(item, store) for item in value]
     if isinstance(value, np.integer | np.floating | np.bool_):
         return value.item()
-    if isinstance(value, LowRank):
-        return encode(value, store)
-    if value is None or isinstance(value, str | int | float):
-        return value
+    return encode(value, store) if type(value) in _NAMES else value
+
+
+def refuse_setting(value: Any) -> NoReturn:
+    """Raise for a setting that JSON cannot hold."""
+    if isinstance(value, Kind):
+        raise TypeError(f"covariance={value!r} is not part of the saved format. Pickle the model.")
     raise TypeError(
         f"The column name {value!r} cannot be saved. Names must be strings, numbers or tuples of "
         "them; fit to frame.rename(columns=str)."

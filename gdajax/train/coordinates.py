@@ -12,11 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gdajax._base.pytree import pytree
-from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
-from gdajax.covariance import Factor
-from gdajax.covariance.diagonal import DiagonalFactor
+from gdajax._kernels.arithmetic import log, matmul, sqrt
 from gdajax.covariance.full import FullFactor
-from gdajax.covariance.woodbury import LowRankFactor
+from gdajax.kinds import kind_of
 from gdajax.models.base import check_model
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture
@@ -25,74 +23,6 @@ M = TypeVar("M", Params, Mixture)
 
 Free: TypeAlias = dict[str, Any]
 """Real arrays under the keys `means`, `covariances`, `class_prior` and, for a mixture, `mixing`."""
-
-
-class _Full:
-    """W = T·W₀ for a lower triangle T with a positive diagonal. The upper triangle is not read."""
-
-    @staticmethod
-    def like(factor: FullFactor) -> Any:
-        return factor.whitening
-
-    @staticmethod
-    def move(factor: FullFactor, free: Array) -> Factor:
-        width, kept = free.shape[-1], factor.support.kept
-        # A row of T has up to d entries, which together should move as far as its diagonal does.
-        below = jnp.where(kept[None, :, None], jnp.tril(free, -1), 0) / width**0.5
-        scales = jnp.exp(-jnp.diagonal(free, axis1=1, axis2=2))[..., None]
-        whitening = jnp.tril(factor.whitening)
-        return replace(factor, whitening=scales * (whitening + matmul(below, whitening)))
-
-    @staticmethod
-    def roots(factor: FullFactor) -> Array:
-        return factor.cholesky()
-
-
-class _Diagonal:
-    """The logarithms of the standard deviations' ratios to their first values."""
-
-    @staticmethod
-    def like(factor: DiagonalFactor) -> Any:
-        return factor.inverse_sds
-
-    @staticmethod
-    def move(factor: DiagonalFactor, free: Array) -> Factor:
-        return replace(factor, inverse_sds=factor.inverse_sds * jnp.exp(-free))
-
-    @staticmethod
-    def roots(factor: Factor) -> Array:
-        return sqrt(factor.covariance().variances())
-
-
-class _LowRank:
-    """Moves of the axes, and log-ratios of the standard deviations along and off them."""
-
-    roots = staticmethod(_Diagonal.roots)
-
-    @staticmethod
-    def like(factor: LowRankFactor) -> Any:
-        source = factor.source
-        return {"axes": source.basis, "loadings": source.loadings, "noise": source.noise}
-
-    @staticmethod
-    def move(factor: LowRankFactor, free: dict[str, Array]) -> Factor:
-        source, support = factor.source, factor.support
-        sds = sqrt(source.unit)[None, None]
-        lengths = sqrt((divide(source.basis, sds) ** 2).mean(-1, keepdims=True))
-        moved = replace(
-            source,
-            basis=source.basis + support.extend(free["axes"] * lengths * sds),
-            loadings=source.loadings * jnp.exp(2 * free["loadings"]),
-            noise=source.noise * jnp.exp(2 * free["noise"]),
-        )
-        return moved.factor(support)[0]
-
-
-_STRUCTURES: dict[type, Any] = {
-    FullFactor: _Full,
-    DiagonalFactor: _Diagonal,
-    LowRankFactor: _LowRank,
-}
 
 
 def gaussians_of(model: Params | Mixture) -> Params:
@@ -110,7 +40,7 @@ def with_gaussians(model: M, **changes: Any) -> M:
 def _zeros(model: Params | Mixture) -> Free:
     gaussians = gaussians_of(model)
     tied = model.mixing.shape[1] if isinstance(model, Mixture) and model.shared == "class" else 1
-    like = _STRUCTURES[type(gaussians.factor)].like(gaussians.factor)
+    like = gaussians.factor.free()
     free = {
         "means": jnp.zeros_like(gaussians.offsets),
         "covariances": jax.tree.map(lambda leaf: jnp.zeros_like(leaf[::tied]), like),
@@ -156,11 +86,10 @@ def _constrain(constrain: "Constrain[Any]", free: Free) -> Any:
     factor, offsets = gaussians.factor, gaussians.offsets
     free = jax.tree.map(lambda leaf: leaf.astype(offsets.dtype), dict(free))
 
-    structure = _STRUCTURES[type(factor)]
     moves = jax.tree.map(
         lambda own, like: jnp.repeat(own, len(like) // len(own), 0),
         free["covariances"],
-        structure.like(factor),
+        factor.free(),
     )
     steps = free["means"].reshape(len(roots), -1, start.num_features)
     if isinstance(factor, FullFactor):
@@ -168,7 +97,7 @@ def _constrain(constrain: "Constrain[Any]", free: Free) -> Any:
     else:
         steps = factor.support.extend(steps * roots[:, None])
     model = with_gaussians(
-        start, offsets=offsets + steps.reshape(offsets.shape), factor=structure.move(factor, moves)
+        start, offsets=offsets + steps.reshape(offsets.shape), factor=factor.moved(moves)
     )
     if isinstance(model, Mixture):
         model = replace(model, mixing=_reweighted(model.mixing, free["mixing"]))
@@ -180,6 +109,7 @@ def check_trainable(model: Any) -> None:
     check_model(model)
     if not isinstance(model, Params | Mixture):
         raise TypeError(f"Only a Params or a Mixture can be trained, not a {type(model).__name__}.")
+    kind_of(model.kind, "train")
 
 
 def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
@@ -205,4 +135,6 @@ def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
 @jax.jit
 def _unconstrain(model: Any) -> Any:
     factor = gaussians_of(model).factor
-    return _zeros(model), Constrain(model, _STRUCTURES[type(factor)].roots(factor))
+    if isinstance(factor, FullFactor):
+        return _zeros(model), Constrain(model, factor.cholesky())
+    return _zeros(model), Constrain(model, sqrt(factor.covariance().variances()))

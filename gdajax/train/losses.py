@@ -11,20 +11,20 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, as_array, on_host
+from gdajax._base.arrays import Data
+from gdajax._base.checks import SHARE
+from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced
 from gdajax._base.rows import Chunk, Rows
-from gdajax._kernels.arithmetic import divide, poison
+from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax._kernels.distances import Scorer
 from gdajax.fitting.rounding import map_nodes
 from gdajax.models.base import Model, check_model
+from gdajax.models.discriminant import discriminants
 from gdajax.scoring.evaluation import Prepare, borrowed_rows, evaluate
-from gdajax.scoring.scores import joint_scorer
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 
@@ -38,13 +38,6 @@ def labelled_rows(model: Model, x: Data, y: Data, weights: Data | None) -> Rows:
     return replace(rows, names=model.origin.names)
 
 
-def check_rows(rows: Rows) -> None:
-    """Raise a ValueError for the bad value that made a loss NaN, if it can be read."""
-    rows.check_values()
-    if rows.weights is not None and on_host(rows.weights) and not np.any(rows.weights):
-        raise ValueError("There are no rows: x is empty, or every weight is 0.")
-
-
 def centred(model: Model, chunk: Chunk) -> tuple[Array, Array, Array]:
     """Rows measured from the model's origin, safe labels, and weights, which are NaN if bad.
 
@@ -55,7 +48,7 @@ def centred(model: Model, chunk: Chunk) -> tuple[Array, Array, Array]:
     x = chunk.features(model.origin)
     weights = jnp.ones_like(x[:, 0]) if weights is None else weights.astype(x.dtype)
     x = jnp.where(weights[:, None] != 0, x, 0)
-    return x, labels, poison(bad | ~jnp.isfinite(x).all() | (weights == 0).all(), weights)
+    return x, labels, nan_if(bad | ~jnp.isfinite(x).all() | (weights == 0).all(), weights)
 
 
 def at_zero(model: AnyModel) -> AnyModel:
@@ -64,16 +57,16 @@ def at_zero(model: AnyModel) -> AnyModel:
 
 
 def _log_posterior(model: Model, _: None) -> Scorer:
-    joint = joint_scorer(model, None)
+    joint = discriminants(model, None)
     return lambda x: jax.nn.log_softmax(joint(x))
 
 
 def _log_joint(model: Model, _: None) -> Scorer:
-    return joint_scorer(model, None, relative=False)
+    return discriminants(model, None, relative=False)
 
 
 def _blended(model: Model, blend: Array) -> Scorer:
-    joint = joint_scorer(model, None, relative=False)
+    joint = discriminants(model, None, relative=False)
 
     def scores(x: Array) -> Array:
         # log p(y | x) + blend·log p(x)
@@ -86,8 +79,7 @@ def _blended(model: Model, blend: Array) -> Scorer:
 @functools.partial(jax.jit, static_argnums=0)
 def _mean_loss(prepare: Prepare, model: Model, chunk: Chunk, blend: Array | None) -> Array:
     x, labels, weights = centred(model, chunk)
-    if blend is not None:
-        blend = poison(~((blend >= 0) & (blend <= 1)), blend.astype(x.dtype))
+    blend = None if blend is None else blend.astype(x.dtype)
     scores = evaluate(prepare, at_zero(model), x, extra=blend)
     own = jnp.take_along_axis(scores, labels[:, None], -1)[:, 0]
     return -(divide(weights, weights.sum()) * jnp.where(weights == 0, 0, own)).sum()
@@ -103,8 +95,8 @@ def _loss(
 ) -> Array:
     rows = labelled_rows(model, x, y, weights)
     value: Array = _mean_loss(prepare, model, rows.whole(), blend)
-    if not is_traced(value) and np.isnan(value):
-        check_rows(rows)
+    if shows_nan(value):
+        rows.check_not_empty()
     return value
 
 
@@ -150,7 +142,4 @@ def blended_loss(
         >>> print(f"{blended_loss(params, [[1.0]], [1], blend=0.5):.4f}")
         0.8695
     """
-    share = as_array(blend, "blend")
-    if share.ndim or (on_host(share) and not 0 <= np.asarray(share) <= 1):
-        raise ValueError(f"blend must be one number between 0 and 1, not {blend!r}.")
-    return _loss(_blended, model, x, y, weights, share)
+    return _loss(_blended, model, x, y, weights, SHARE.check(blend, "blend"))

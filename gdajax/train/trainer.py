@@ -11,11 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, check_count, first_index
+from gdajax._base.arrays import Data, first_index
+from gdajax._base.checks import check_count
 from gdajax._base.extras import require
-from gdajax._base.pytree import is_traced
+from gdajax._base.faults import Faults
 from gdajax._base.rows import Chunk, Rows
-from gdajax._kernels.arithmetic import all_finite, divide, poison
+from gdajax._kernels.arithmetic import all_finite, divide
 from gdajax.train.coordinates import (
     Free,
     M,
@@ -24,7 +25,7 @@ from gdajax.train.coordinates import (
     unconstrain,
     with_gaussians,
 )
-from gdajax.train.losses import at_zero, centred, check_rows, discriminative_loss, labelled_rows
+from gdajax.train.losses import at_zero, centred, discriminative_loss, labelled_rows
 
 LEARNING_RATE = 0.03
 """Where the default optimiser starts, in standard deviations a step."""
@@ -91,7 +92,7 @@ def fit(
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer must be such as optax.adam(0.01) gives, not {optimizer!r}.")
     trained: M
-    trained, losses = _fit(
+    trained, losses, faults = _fit(
         model,
         rows.whole(),
         key,
@@ -101,13 +102,12 @@ def fit(
         frozenset([freeze] if isinstance(freeze, str) else freeze),
         batch_size,
     )
-    if not is_traced(trained) and np.isnan(trained.class_prior).any():
-        _explain_failure(model, rows, np.asarray(losses))
+    faults.report(lambda: _check_labels(model, rows))
     return trained, TrainInfo(losses)
 
 
-def _explain_failure(model: Any, rows: Rows, losses: Any) -> None:
-    check_rows(rows)
+def _check_labels(model: Any, rows: Rows) -> None:
+    rows.check_not_empty()
     labels = np.asarray(rows.y)
     live = np.ones(len(labels), bool) if rows.weights is None else np.asarray(rows.weights) != 0
     if at := first_index(np.isin(labels, np.flatnonzero(model.class_prior == 0)) & live):
@@ -115,9 +115,6 @@ def _explain_failure(model: Any, rows: Rows, losses: Any) -> None:
             f"Row {at[0]} is of class {labels[at]}, to which the model gives probability 0. Start "
             "from a model that was fitted to every class."
         )
-    step = int(np.append(np.isfinite(losses), False).argmin())
-    advice = "Lower the learning rate." if step else "Check the model and the loss."
-    raise ValueError(f"Training diverged: the loss is not finite after {step} steps. {advice}")
 
 
 def _batches(rows: tuple[Array, Array, Array], size: int) -> Callable[[Array], Any]:
@@ -144,7 +141,7 @@ def _fit(
     num_steps: int,
     frozen: frozenset[str],
     batch_size: int | None,
-) -> tuple[Any, Array]:
+) -> tuple[Any, Array, Faults]:
     optax = require("optax", "optax")
     if optimizer is None:
         optimizer = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, num_steps))
@@ -174,7 +171,16 @@ def _fit(
     (free, _), losses = lax.scan(step, (free, optimizer.init(free)), jnp.arange(num_steps))
     trained = constrain(zeros | free)
     gaussians = gaussians_of(trained)
-    bad = ~all_finite(losses, rows[2], gaussians.offsets, gaussians.factor.log_det())
-    offsets, factor, prior = poison(bad, (gaussians.offsets, gaussians.factor, trained.class_prior))
+    sound = all_finite(rows[2], gaussians.offsets, gaussians.factor.log_det())
+    diverged = "Training diverged: the loss is not finite after {at} steps. "
+    faults = Faults.of(
+        {
+            diverged + "Check the model and the loss.": ~jnp.isfinite(losses[0]),
+            diverged + "Lower the learning rate.": ~jnp.append(jnp.isfinite(losses), sound),
+        }
+    )
+    offsets, factor, prior = faults.spoil(
+        (gaussians.offsets, gaussians.factor, trained.class_prior)
+    )
     trained = with_gaussians(trained, origin=model.origin, offsets=offsets, factor=factor)
-    return replace(trained, class_prior=prior), losses
+    return replace(trained, class_prior=prior), losses, faults

@@ -6,8 +6,9 @@ import pytest
 from scipy import special, stats
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax import bayes
-from tests.support import base_data, close, gaussian_log_joint
+from tests.support import close, gaussian_log_joint
 
 X, Y = base_data()
 QUERY = 1.5 * X[::12]

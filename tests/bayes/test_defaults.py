@@ -9,9 +9,10 @@ import pytest
 from sklearn.datasets import load_wine
 
 import gdajax as gda
-from benchmarks.bayes import small_sample_scores
+from experiments.accuracy import small_sample_scores
+from experiments.data import base_data
 from gdajax import bayes
-from tests.support import NAIVE_BAYES, QDA, base_data, close, over_kinds
+from tests.support import NAIVE_BAYES, QDA, close, over_kinds
 
 X, Y = base_data()
 PADDED = np.c_[X, np.full(len(Y), 0.1)]

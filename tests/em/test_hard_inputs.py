@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import gdajax as gda
+from experiments.data import base_data, fit_quietly
 from tests.em.support import KEY, climbs, quietly, two_modes, with_holes
-from tests.support import base_data, close, fit_quietly, textbook
+from tests.support import close, textbook
 
 X, Y, MODES = two_modes()
 ONES, SEEN = np.ones(120), ~np.isnan(with_holes(X, share=0.15))

@@ -10,12 +10,12 @@ import pytest
 from scipy import optimize, special
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax._kernels import missing
 from gdajax.sklearn import GaussianClassifier
 from tests.em.support import climbs, with_holes
 from tests.support import (
     KINDS,
-    base_data,
     central_difference,
     close,
     gaussian_log_joint,

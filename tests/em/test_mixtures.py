@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gdajax as gda
+from experiments.data import base_data, fit_quietly
 from tests.em.support import (
     KEY,
     climbs,
@@ -15,7 +16,7 @@ from tests.em.support import (
     textbook_m_step,
     two_modes,
 )
-from tests.support import base_data, close, fit_quietly
+from tests.support import close
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gdajax as gda
-from benchmarks.accuracy import beside_mda, mixture_on_satellite
+from experiments.accuracy import beside_mda, mixture_on_satellite
 from tests.support import close, reference
 
 
@@ -53,10 +53,10 @@ def test_five_steps_match_mda(name, x64):
 
 @pytest.mark.parametrize("name", ["vowel", "waveform"])
 def test_error_over_ten_seeds_is_near_mda_or_better(name):
-    ours, peer = beside_mda(name)
+    ours, peer = beside_mda(reference(name))
     assert ours <= peer + 0.02
 
 
 def test_a_mixture_beats_qda_on_satellite():
-    mixture, qda = mixture_on_satellite()
+    mixture, qda = mixture_on_satellite(reference("satellite"))
     assert mixture <= qda - 0.01

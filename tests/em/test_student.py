@@ -5,9 +5,10 @@ import pytest
 from scipy import stats
 
 import gdajax as gda
-from benchmarks.accuracy import with_wild_rows
+from experiments.accuracy import with_wild_rows
+from experiments.data import base_data
 from tests.em.support import climbs
-from tests.support import base_data, central_difference, close
+from tests.support import central_difference, close
 
 Y = base_data()[1]
 OWN = np.eye(3, dtype=bool)[Y]

@@ -11,8 +11,8 @@ from jax.sharding import AxisType, PartitionSpec
 import gdajax as gda
 from gdajax._kernels.floors import floored_whitening
 from tests.em.support import KEY, two_modes, with_holes
+from tests.meshes import assert_rows_stay, spread
 from tests.support import central_difference, check_lowering, close
-from tests.test_devices import assert_rows_stay, spread
 
 X, Y, MODES = two_modes()
 KNOWN = np.arange(120) % 5 > 0

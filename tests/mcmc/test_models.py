@@ -14,8 +14,9 @@ from numpyro.infer.autoguide import AutoNormal
 from scipy import stats
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax import mcmc
-from tests.support import base_data, close
+from tests.support import close
 
 KEY = jax.random.key(0)
 X, Y = base_data(width=1)

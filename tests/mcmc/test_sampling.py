@@ -11,9 +11,10 @@ import pytest
 from scipy import special, stats
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax import bayes, mcmc
 from gdajax.mcmc.diagnostics import convergence
-from tests.support import base_data, close, gaussian_log_joint
+from tests.support import close, gaussian_log_joint
 
 KEY = jax.random.key(0)
 X, Y = base_data()

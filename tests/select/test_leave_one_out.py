@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 import gdajax as gda
+from experiments.data import fit_quietly
 from gdajax.select import loo_friedman_grid, loo_log_posterior
-from gdajax.select.leave_one_out import POOLING, SHRINKAGE
+from gdajax.select.grids import POOLING, SHRINKAGE
 from tests.select.brute import friedman, friedman_refits, pooled_variances, refits
 from tests.support import (
     LDA,
@@ -16,7 +17,6 @@ from tests.support import (
     QDA,
     central_difference,
     close,
-    fit_quietly,
     gaussian_posterior,
     over_kinds,
     random_data,

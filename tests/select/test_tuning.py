@@ -9,9 +9,9 @@ import pytest
 
 import gdajax as gda
 from gdajax.select import best, kfold_log_posterior, stratified_folds, tune_centroids, tune_friedman
+from gdajax.select._scores import choose, strengths
 from gdajax.select.automatic import FINE_SHRINKAGE, NUM_THRESHOLDS
-from gdajax.select.leave_one_out import POOLING
-from gdajax.select.tuning import choose, friedman_strengths
+from gdajax.select.grids import POOLING
 from tests.select.brute import (
     brier,
     friedman,
@@ -42,8 +42,8 @@ def test_ties_go_to_the_more_regularised():
     _, tuning = tune_friedman(apart, Y, shrinkage=FINE_SHRINKAGE)
     assert (tuning.pooling, tuning.shrinkage) == (1, 1)
     assert best(apart, Y)[1].name.startswith("ShrunkenCentroids")
-    strengths = friedman_strengths(np.array([0, 1.0]), np.array([0, 1.0])).ravel()
-    assert choose(np.array([0.1, 0.1, 0.1, np.nan]), strengths, 0.5) == 1
+    strength = strengths([np.array([0, 0, 1, 1.0]), np.array([0, 1, 0, 1.0])])
+    assert choose(np.array([0.1, 0.1, 0.1, np.nan]), strength, 0.5) == 1
 
 
 def test_the_units_and_origin_of_a_score_change_no_choice():
@@ -68,7 +68,7 @@ def test_equal_large_weights_score_as_the_likeliest_fit_to_the_rows_does():
 
 def test_a_grid_that_is_scored_in_parts_gives_the_same_table(monkeypatch):
     whole = best(X, Y)[1].table
-    monkeypatch.setattr("gdajax.select.tuning.MOST_HELD", 4 * 3 * len(Y))
+    monkeypatch.setattr("gdajax.select.grids.MOST_HELD", 4 * 3 * len(Y))
     parts = best(X, Y)[1].table
     close(parts["brier"], whole["brier"], 1e-12)
     assert dict(zip(parts["model"], parts["error"], strict=True)) == pytest.approx(

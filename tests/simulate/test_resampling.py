@@ -7,9 +7,10 @@ import pytest
 from scipy import stats
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax.simulate import batched, bootstrap, bootstrap_weights, permutation_test
 from gdajax.simulate.resampling import _p_value
-from tests.support import base_data, close
+from tests.support import close
 
 KEY = jax.random.key(0)
 X, Y = base_data()

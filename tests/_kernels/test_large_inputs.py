@@ -115,8 +115,8 @@ def test_a_long_batch_of_small_data_sets():
 
 
 def test_a_memory_mapped_array_is_streamed(tmp_path, monkeypatch):
-    for module in "_rows", "_evaluation":  # A GPU would take a file of this size whole.
-        monkeypatch.setattr(f"gdajax.{module}.transfer_bytes", lambda: 2**23)
+    # A GPU would take a file of this size whole.
+    monkeypatch.setattr("gdajax._base.chunks.transfer_bytes", lambda: 2**23)
     x, y = random_data(n=1_500_007, d=8)
     np.save(tmp_path / "x.npy", x + 1e9)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")

@@ -7,18 +7,10 @@ import pandas as pd
 import pytest
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax import bayes, calibration, metrics, streaming
 from gdajax.em.fitting import component_places
-from tests.support import (
-    LDA,
-    QDA,
-    base_data,
-    close,
-    gaussian_posterior,
-    over_kinds,
-    textbook,
-    tolerance,
-)
+from tests.support import LDA, QDA, close, gaussian_posterior, over_kinds, textbook, tolerance
 
 X, Y = base_data()
 COLUMNS = ["a", "b", "c"]
@@ -94,7 +86,7 @@ def test_large_buffers_can_be_refilled(offset, monkeypatch):
 
     for call in by_prior, by_weight, lambda x: gda.predict(params, x):
         check_refilling(call, x, offset=offset)
-    monkeypatch.setattr("gdajax._evaluation.transfer_bytes", lambda: X.size * 400)
+    monkeypatch.setattr("gdajax._base.chunks.transfer_bytes", lambda: X.size * 400)
     check_refilling(lambda x: gda.predict(params, x), x, offset=offset)
 
 

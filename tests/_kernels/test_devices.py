@@ -1,7 +1,6 @@
 """Rows spread over four devices, and over two processes, against the result on one device."""
 
 import functools
-import re
 import socket
 import subprocess
 import sys
@@ -10,9 +9,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AxisType
 
 import gdajax as gda
+from tests.meshes import ROWS, assert_rows_stay, spread
 from tests.support import (
     LDA,
     NAIVE_BAYES,
@@ -24,30 +24,13 @@ from tests.support import (
     textbook,
 )
 
-ROWS = PartitionSpec("rows")
 mesh_types = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-
-
-def spread(axis_type, *arrays):
-    mesh = jax.make_mesh((4,), ("rows",), axis_types=(axis_type,), devices=jax.devices("cpu"))
-    return mesh, jax.device_put(arrays, NamedSharding(mesh, ROWS))
 
 
 def sorted_data(n, d):
     """Sorted labels leave most devices without some class."""
     x, y = random_data(n=n, d=d)
     return x[np.argsort(y)].astype(np.float32), np.sort(y)
-
-
-def assert_rows_stay(program, most):
-    """No collective carries an array of more than `most` elements."""
-    collectives = re.findall(
-        r"= (.*?) (all-\w+|collective-permute)(?:-start)?\(", program.as_text()
-    )
-    assert {name for _, name in collectives} == {"all-reduce"}
-    for shapes, _ in collectives:
-        for shape in re.findall(r"\[([\d,]+)\]", shapes):
-            assert np.prod([int(size) for size in shape.split(",")]) <= most
 
 
 @mesh_types
@@ -121,7 +104,7 @@ def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = Path(__file__).parent / "scripts" / "distributed_fit.py"
+    script = Path(__file__).parents[1] / "scripts" / "distributed_fit.py"
     workers = [
         subprocess.Popen([sys.executable, script, address, str(i), tmp_path]) for i in range(2)
     ]

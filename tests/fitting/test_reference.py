@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gdajax as gda
-from tests.support import KINDS, LDA, QDA, close, fit_quietly, reference, tolerance
+from experiments.data import fit_quietly
+from tests.support import KINDS, LDA, QDA, close, reference, tolerance
 
 SETS = "iris vowel smarket default default_income crabs fgl satellite khan pima_complete waveform"
 MCLUST = dict(zip(["VVV", "EEE", "VVI", "EEI", "VII", "EII"], KINDS, strict=True))

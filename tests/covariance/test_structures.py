@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import gdajax as gda
+from experiments.data import fit_quietly
 from gdajax._base.rows import Rows
-from gdajax.covariance.moments import Moments
 from gdajax.fitting.sharpening import Source
-from gdajax.kinds.low_rank import subspaces_from_matrices, wide_covariance
-from tests.support import central_difference, close, fit_quietly, random_data
+from gdajax.kinds.plain import Wide
+from tests.support import central_difference, close, random_data
 
 RNG, WIDTH = np.random.default_rng(0), 16
 Y = np.repeat(np.arange(3), [4, 5, 6])
@@ -30,15 +30,15 @@ def as_stored(moments, stats):
 
 def as_roots(moments, stats):
     roots = Source(Rows.of(X, Y, None, 3).whole()).sharpen(stats)
-    return Moments.of(roots, unbiased=True).covariance
+    return roots.moments(unbiased=True).covariance
 
 
 def as_subspaces(moments, stats):
-    return subspaces_from_matrices(moments, 2)
+    return gda.LowRank(2).constrain(moments)
 
 
 def as_residuals(moments, stats):
-    return wide_covariance(Rows.of(X, Y, None, 3).whole(), stats.origin, moments)
+    return Wide(Rows.of(X, Y, None, 3).whole())(stats.origin, moments)
 
 
 # For each structure: the kind of its statistics, and how it is made from their moments.
@@ -58,7 +58,7 @@ over_structures = pytest.mark.parametrize(
 def moments_of(name, shared):
     kind, make = STRUCTURES[name]
     stats = gda.summarize(X, Y, covariance=kind, shared=shared)
-    moments = Moments.of(stats, unbiased=True)
+    moments = stats.moments(unbiased=True)
     fourth = jnp.full_like(moments.shrinkage, 4.0 * WIDTH**2)
     return moments.replace(covariance=make(moments, stats), fourth=fourth)
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import gdajax as gda
+from experiments.data import base_data
 from tests.support import (
     LDA,
     NAIVE_BAYES,
     QDA,
-    base_data,
     central_difference,
     check_lowering,
     close,

@@ -10,6 +10,7 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 
 import gdajax as gda
+from experiments.data import fit_quietly
 from gdajax import metrics, train
 from tests.support import (
     CENTROIDS,
@@ -17,7 +18,6 @@ from tests.support import (
     NAIVE_BAYES,
     QDA,
     close,
-    fit_quietly,
     gaussian_log_joint,
     random_data,
     textbook,

@@ -9,7 +9,8 @@ import pytest
 from scipy import sparse
 
 import gdajax as gda
-from tests.support import base_data, close, fit_quietly, textbook
+from experiments.data import base_data, fit_quietly
+from tests.support import close, textbook
 
 X, Y = base_data()
 ONES = np.ones(120)

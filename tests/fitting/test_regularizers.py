@@ -7,17 +7,9 @@ from sklearn import covariance as sk
 from sklearn import datasets
 
 import gdajax as gda
-from benchmarks.accuracy import few_rows
-from tests.support import (
-    LDA,
-    QDA,
-    UNIT_FREE_KINDS,
-    close,
-    fit_quietly,
-    over_kinds,
-    random_data,
-    textbook,
-)
+from experiments.accuracy import few_rows
+from experiments.data import fit_quietly
+from tests.support import LDA, QDA, UNIT_FREE_KINDS, close, over_kinds, random_data, textbook
 
 X, Y = random_data()
 X = X * [1, 10, 0.1, 3]

@@ -7,16 +7,8 @@ import numpy as np
 import pytest
 
 import gdajax as gda
-from tests.support import (
-    LDA,
-    QDA,
-    close,
-    fit_quietly,
-    gaussian_log_joint,
-    over_kinds,
-    random_data,
-    textbook,
-)
+from experiments.data import fit_quietly
+from tests.support import LDA, QDA, close, gaussian_log_joint, over_kinds, random_data, textbook
 
 pytestmark = pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
 

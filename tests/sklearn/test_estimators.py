@@ -387,7 +387,7 @@ def test_sizes_are_few_and_chunks_cover_every_row(monkeypatch):
     sizes = np.array([_batches.bucket(int(n), 64) for n in counts])
     assert (sizes >= counts).all() and len(set(sizes)) < 25
     assert (sizes <= 1.25 * counts)[counts > 20_000].all()
-    monkeypatch.setattr(_batches, "transfer_bytes", lambda: 512 * 3 * 8)
+    monkeypatch.setattr("gdajax._base.chunks.transfer_bytes", lambda: 512 * 3 * 8)
     model, x = GaussianClassifier().fit(X, Y), np.tile(X, (15, 1))
     close(model.predict_proba(x), np.tile(model.predict_proba(X), (15, 1)), 1e-14)
 

@@ -10,15 +10,14 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import gdajax as gda
+from experiments.data import base_data, fit_quietly
 from tests.support import (
     KINDS,
     LDA,
     NAIVE_BAYES,
     QDA,
     UNIT_FREE_KINDS,
-    base_data,
     close,
-    fit_quietly,
     gaussian_log_joint,
     gaussian_posterior,
     over_kinds,

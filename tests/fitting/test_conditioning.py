@@ -13,10 +13,11 @@ import pytest
 from sklearn.model_selection import train_test_split
 
 import gdajax as gda
+from experiments.data import base_data
 from gdajax import bayes
 from tests import awkward
 from tests.awkward import awkward_data, qr_log_posterior, qr_posterior
-from tests.support import base_data, central_difference, close, reference
+from tests.support import central_difference, close, reference
 
 both_kinds = pytest.mark.parametrize("shared", [False, True], ids=["qda", "lda"])
 ignores_shrinkage = pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")

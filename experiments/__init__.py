@@ -1,0 +1,1 @@
+"""Data and accuracy experiments, which the tests bound and the benchmarks report."""

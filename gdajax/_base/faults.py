@@ -1,0 +1,105 @@
+"""Bad values and rare cases, which an eager call can act on and a traced one must carry along."""
+
+import itertools
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._kernels.control import branch
+
+T = TypeVar("T")
+
+
+@pytree
+class Faults:
+    """The first thing that is wrong with a result. Jitted code finds it, and the caller reports it.
+
+    So a bad value raises where the input is concrete, and otherwise makes that one result NaN.
+    """
+
+    code: Array
+    """−1 for none; else the fault's number, plus its position times the number of faults."""
+    messages: tuple[str, ...] = static()
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Array]) -> Self:
+        """From messages and their flags, by precedence. A flag may be an array over the classes."""
+        code = jnp.int32(-1)
+        for number, flag in reversed(list(enumerate(flags.values()))):
+            position = flag.argmax().astype(np.int32) if flag.ndim else 0
+            code = jnp.where(flag.any(), number + len(flags) * position, code)
+        return cls(code, tuple(flags))
+
+    def any(self) -> Array:
+        return self.code >= 0
+
+    def found(self) -> bool:
+        """Whether there is a fault and it can be read."""
+        return not is_traced(self.code) and bool(np.asarray(self.code) >= 0)
+
+    def spoil(self, tree: T) -> T:
+        """The pytree; if there is a fault, with NaN in every float and 0 in its other leaves."""
+        spoiled: T = jax.tree.map(
+            lambda leaf: jnp.where(self.any(), jnp.nan if leaf.dtype.kind == "f" else False, leaf),
+            tree,
+        )
+        return spoiled
+
+    def report(self, check_input: Callable[[], None] | None = None, **details: Any) -> None:
+        """Raise a ValueError if a fault is `found`.
+
+        `check_input` gets the first chance, so that it can name the row at fault. The message is
+        formatted with the position as `at`, and with the `details`, which may be functions of that.
+        """
+        if not self.found():
+            return
+        if check_input is not None:
+            check_input()
+        at, number = divmod(int(self.code), len(self.messages))
+        message = self.messages[number]
+        used = {name: detail for name, detail in details.items() if "{" + name in message}
+        values = {name: detail(at) if callable(detail) else detail for name, detail in used.items()}
+        raise ValueError(message.format(at=at, **values))
+
+
+def shows_nan(values: Any) -> bool:
+    """Whether an array can be read, and holds a NaN."""
+    return not is_traced(values) and bool(np.isnan(np.asarray(values)).any())
+
+
+def if_needed(needed: Any, rare: Callable[[], T], usual: Callable[[], T]) -> T:
+    """`rare()` if any flag is set, else `usual()`. Eagerly, only the one that runs is compiled."""
+    if is_traced(needed):
+        return branch(needed, rare, usual)
+    return rare() if np.asarray(needed).any() else usual()
+
+
+def on_need(
+    usual: Callable[[], tuple[T, Array]], complete: Callable[[T | None], T], *, traced: bool
+) -> T:
+    """The result of a computation that has a rare path, which an eager call compiles on need.
+
+    `usual` leaves that path out, and says whether it was needed. `complete` includes it. It gets
+    the usual result if that has proved lacking, and None if it must itself decide, under a trace.
+    """
+    if not traced:
+        result, needed = usual()
+        if not is_traced(needed):
+            return complete(result) if np.asarray(needed) else result
+    return complete(None)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """A warning that points at the first line outside this package and its shape checker."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    inside = itertools.takewhile(lambda name: name.startswith(("gdajax.", "jaxtyping.")), modules)
+    warnings.warn(message, category, stacklevel=len(list(inside)) + 1)

@@ -1,0 +1,92 @@
+"""The step that `fit` and EM share: constrain the estimate, regularise it and factorise it."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from gdajax._base.faults import if_needed
+from gdajax._base.pytree import pytree, static
+from gdajax._kernels.arithmetic import repeated
+from gdajax._kernels.devices import gathered
+from gdajax.covariance.base import Covariance, Factor
+from gdajax.covariance.moments import Moments
+from gdajax.covariance.support import Support
+from gdajax.fitting.record import sample_behind
+from gdajax.fitting.regularizers import Regularizer
+from gdajax.fitting.repair import Shares, shrunk, without_constants
+from gdajax.fitting.stats import Stats
+from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds.base import Route
+from gdajax.models.gaussian import Params
+
+
+@pytree
+class Evidence:
+    """What an estimate of some kind is made from."""
+
+    stats: Stats
+    """The kind's own statistics or, with a `route`, diagonal ones."""
+    kind: KindLike = static()
+    fourth: Array | None = None
+    """`Moments.fourth`, if the regularizer reads it."""
+    route: Route | None = None
+    """What builds the covariances from the rows, if the kind has chosen that."""
+
+    def estimates(self, regularizer: Regularizer | None, unbiased: bool) -> tuple[Moments, Moments]:
+        """The kind's textbook estimate, and what the regularizer makes of it."""
+        moments = self.stats.moments(unbiased=unbiased).replace(fourth=self.fourth)
+        if self.route is None:
+            kind = kind_of(self.kind)
+            covariance = kind.constrain(moments.filled())
+            if not kind.compact and not isinstance(covariance, kind.structure):
+                raise TypeError(f"{kind}.constrain must keep the structure of moments.covariance.")
+            textbook = moments.replace(covariance=covariance)
+        else:
+            covariance = gathered(self.route)(self.stats.origin, moments)
+            textbook = moments.replace(covariance=covariance).filled()
+        return textbook, textbook if regularizer is None else regularizer(textbook)
+
+
+class Step(NamedTuple):
+    """An estimate at each of its stages."""
+
+    textbook: Moments
+    regularized: Moments
+    fallback: Shares | None
+    covariance: Covariance
+    """The matrices that were factorised."""
+    factor: Factor
+    inflation: Array
+
+    @classmethod
+    def of(
+        cls,
+        evidence: Evidence,
+        regularizer: Regularizer | None,
+        unbiased: bool,
+        support: Support | None = None,
+        shrinks: Array | bool = False,
+    ) -> Self:
+        """Over the `support`, or else the columns that vary. If it `shrinks`, with the fallback."""
+        textbook, moments = evidence.estimates(regularizer, unbiased)
+        covariance, fallback = moments.covariance, None
+        if shrinks is not False:
+            covariance, fallback = if_needed(
+                shrinks,
+                lambda: shrunk(moments, jnp.asarray(shrinks)),
+                lambda: (moments.covariance, Shares.none(moments)),
+            )
+        support = support or without_constants(moments, evidence.stats.origin)
+        return cls(textbook, moments, fallback, covariance, *covariance.factor(support))
+
+    def params(
+        self, evidence: Evidence, regularizer: Regularizer | None, prior: Array, cause: Array
+    ) -> Params:
+        """The model with this factor, and the record of how it came about."""
+        stats, moments = evidence.stats, self.regularized
+        fallback = (self.fallback or Shares.none(moments)).reported(moments.shared)
+        sample = sample_behind(self.textbook, moments, regularizer, self.fallback)
+        record = repeated((moments.shrinkage, fallback, cause, sample), len(prior))
+        parts = stats.origin, moments.offsets, self.factor, prior, stats.counts
+        return Params(*parts, *record, evidence.kind, stats.shared)

@@ -1,0 +1,76 @@
+"""What a value of `covariance=` has to say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import ClassVar, Literal, TypeAlias
+
+from jax import Array
+
+from gdajax._base.origin import Origin
+from gdajax._base.rows import Chunk, Rows
+from gdajax.covariance.base import Covariance, StoredCovariance
+from gdajax.covariance.diagonal import DiagonalCovariance
+from gdajax.covariance.full import FullCovariance
+from gdajax.covariance.moments import Moments
+from gdajax.covariance.spherical import SphericalCovariance
+
+Route: TypeAlias = Callable[[Origin, Moments], Covariance]
+"""A pytree that builds covariances from the rows that it holds, given their diagonal `Moments`."""
+
+Statistics: TypeAlias = Literal["full", "diagonal", "spherical"]
+
+FEATURES = {
+    "em": "An EM fit",
+    "bayes": "A Bayesian fit",
+    "train": "Training",
+    "p_values": "p_values",
+    "from_moments": "from_moments",
+    "rescaling": "A change of the columns' units",
+}
+STRUCTURES: dict[str, type[StoredCovariance]] = {
+    "full": FullCovariance,
+    "diagonal": DiagonalCovariance,
+    "spherical": SphericalCovariance,
+}
+
+
+class Kind(ABC):
+    """A family of covariance matrices, as a value for `covariance=`. A subclass must be hashable.
+
+    Every kind works in `fit`, `summarize`, `estimate`, scoring, leave-one-out and the criteria.
+    """
+
+    statistics: Statistics
+    """What it keeps of the rows: `"full"` matrices, the `"diagonal"`, or a `"spherical"` mean."""
+    supports: ClassVar[Collection[str]] = ()
+    """Which of these hold for it: `"em"`, `"bayes"`, `"train"`, `"p_values"`, `"from_moments"`
+    and `"rescaling"`. The calls that need another refuse it."""
+    plain: ClassVar[bool] = False
+    """Whether the estimate is the statistics as they are, so that closed forms apply."""
+    compact: ClassVar[bool] = False
+    """Whether the estimate has a smaller structure than the statistics."""
+
+    @abstractmethod
+    def constrain(self, moments: Moments) -> Covariance:
+        """The most likely covariances of this kind, given the unconstrained ones in `moments`.
+
+        Unless the kind is `compact`, they have the structure of `moments.covariance`.
+        """
+
+    @abstractmethod
+    def num_parameters(self, width: Array, count: Array) -> Array:
+        """The free parameters of `count` covariances over `width` columns, elementwise."""
+
+    def route(self, rows: Rows, shared: bool) -> Route | None:
+        """A way to the estimate from these rows, if that is better than by the statistics."""
+        return None
+
+    @property
+    def structure(self) -> type[StoredCovariance]:
+        """The class that holds the statistics."""
+        return STRUCTURES[self.statistics]
+
+    def stats_size(self, rows: Rows | Chunk, shared: bool) -> int:
+        """The number of elements in the statistics of these rows."""
+        entries: int = rows.x.shape[1] ** self.structure.axes
+        return rows.num_classes * rows.x.shape[1] + (1 if shared else rows.num_classes) * entries

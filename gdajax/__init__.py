@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree, static
 from gdajax._old_pickles import MovedClasses
-from gdajax.covariance.moments import Moments
+from gdajax.covariance import Moments
 from gdajax.fitting.diagnosis import (
     Diagnosis,
     FallbackWarning,
@@ -29,16 +29,13 @@ from gdajax.fitting.regularizers import (
 from gdajax.fitting.stats import Stats, merge, merge_all, summarize
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
-from gdajax.models.base import Model
+from gdajax.models import Mixture, Model, Params
 from gdajax.models.construction import from_moments
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
 from gdajax.models.student import Student
 from gdajax.scoring.decisions import conditional_risk, decide
 from gdajax.scoring.fisher import FisherBasis, fisher_basis, project, reduce_rank
 from gdajax.scoring.geometry import Boundary, Ellipsoids, boundary, ellipsoids, transform, whiten
 from gdajax.scoring.imputation import impute
-from gdajax.scoring.mixtures import responsibilities
 from gdajax.scoring.sampling import sample, sample_features
 from gdajax.scoring.scores import (
     log_density,
@@ -48,78 +45,31 @@ from gdajax.scoring.scores import (
     mahalanobis_sq,
     predict,
     predict_proba,
+    responsibilities,
 )
 
-__all__ = [
-    "OAS",
-    "Boundary",
-    "CollapseWarning",
-    "ConvergenceWarning",
-    "Diagnosis",
-    "Ellipsoids",
-    "FallbackWarning",
-    "FewRowsWarning",
-    "FisherBasis",
-    "FormatError",
-    "Friedman",
-    "Kind",
-    "LedoitWolf",
-    "LinearShrinkage",
-    "LowRank",
-    "Mixture",
-    "Model",
-    "Moments",
-    "Origin",
-    "Params",
-    "PrecisionWarning",
-    "Regularizer",
-    "Ridge",
-    "ShrunkenCentroids",
-    "Stats",
-    "Student",
+__all__ = ["fit", "summarize", "merge", "merge_all", "estimate", "from_moments", "diagnose"]
+__all__ += ["fit_mixture", "fit_student", "fit_incomplete", "select_mixture", "save", "load"]
+__all__ += ["Model", "Params", "Mixture", "Student", "Stats", "Moments", "Diagnosis"]
+__all__ += ["Kind", "LowRank", "Origin", "pytree", "static"]
+__all__ += ["Regularizer", "Friedman", "Ridge", "LinearShrinkage"]
+__all__ += ["LedoitWolf", "OAS", "ShrunkenCentroids"]
+__all__ += ["log_likelihood", "log_joint", "log_posterior", "log_density", "mahalanobis_sq"]
+__all__ += ["predict", "predict_proba", "decide", "conditional_risk", "responsibilities"]
+__all__ += ["sample", "sample_features", "impute"]
+__all__ += ["boundary", "Boundary", "ellipsoids", "Ellipsoids", "transform", "whiten"]
+__all__ += ["fisher_basis", "FisherBasis", "project", "reduce_rank"]
+__all__ += ["FallbackWarning", "FewRowsWarning", "PrecisionWarning"]
+__all__ += ["CollapseWarning", "ConvergenceWarning", "FormatError"]
+__all__ += [
     "bayes",
-    "boundary",
     "calibration",
-    "conditional_risk",
-    "decide",
-    "diagnose",
-    "ellipsoids",
-    "estimate",
-    "fisher_basis",
-    "fit",
-    "fit_incomplete",
-    "fit_mixture",
-    "fit_student",
-    "from_moments",
-    "impute",
-    "load",
-    "log_density",
-    "log_joint",
-    "log_likelihood",
-    "log_posterior",
-    "mahalanobis_sq",
-    "merge",
-    "merge_all",
     "metrics",
     "outliers",
-    "predict",
-    "predict_proba",
-    "project",
-    "pytree",
-    "reduce_rank",
-    "responsibilities",
-    "sample",
-    "sample_features",
-    "save",
     "select",
-    "select_mixture",
     "simulate",
-    "static",
     "streaming",
-    "summarize",
     "train",
-    "transform",
-    "whiten",
 ]
 
 sys.meta_path.append(MovedClasses())
@@ -143,19 +93,14 @@ else:
     # optional packages.
     _MODULES = {"bayes", "calibration", "metrics", "outliers", "select", "simulate", "streaming"}
     _MODULES |= {"em", "train", "mcmc", "plot", "sklearn"}
-    _HOMES = {
-        "FormatError": "storage",
-        "load": "storage",
-        "save": "storage",
-        "Student": "models.student",
-    }
+    _STORAGE = {"FormatError", "load", "save"}
 
     def __getattr__(name):
         if name in _MODULES:
             return importlib.import_module(f"gdajax.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'gdajax' has no attribute {name!r}")
-        home = importlib.import_module(f"gdajax.{_HOMES.get(name, 'em')}")
+        home = importlib.import_module("gdajax.storage" if name in _STORAGE else "gdajax.em")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__():

@@ -11,29 +11,19 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._base.arrays import AnyArray, Data, float_type, hand_over
-from gdajax._base.checks import (
-    NOT_NEGATIVE,
-    POSITIVE,
-    check_class_prior,
-    check_count,
-    check_representable,
-)
+from gdajax._base import checks
+from gdajax._base.arrays import AnyArray, Data, float_type
+from gdajax._base.chunks import hand_over
 from gdajax._base.faults import shows_nan, warn
 from gdajax._base.loop import iterate
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit
 from gdajax._kernels.arithmetic import divide, log, matmul
+from gdajax._kernels.quantiles import bisect
 from gdajax.metrics import Scored, borrow_scores, check_scores, measure
-from gdajax.models.base import normalise_prior
+from gdajax.models import normalise_prior
 
-__all__ = [
-    "CalibrationInfo",
-    "CalibrationWarning",
-    "apply_temperature",
-    "estimate_class_prior",
-    "fit_temperature",
-    "shift_class_prior",
-]
+__all__ = ["fit_temperature", "apply_temperature", "estimate_class_prior", "shift_class_prior"]
+__all__ += ["CalibrationInfo", "CalibrationWarning"]
 
 HOTTEST = 1e9
 """Temperatures are sought between this and its reciprocal."""
@@ -107,13 +97,8 @@ def _fit_temperature(scored: Scored) -> tuple[Array, CalibrationInfo]:
         scaled = jnp.where(possible, margins * jnp.exp(-log_temperature), -jnp.inf)
         return scored.mean((jax.nn.softmax(scaled) * margins).sum(-1))
 
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bounds[0] + bounds[1]) / 2
-        cold = lax.stop_gradient(slope(middle)) > 0
-        return jnp.where(cold, middle, bounds[0]), jnp.where(cold, bounds[1], middle)
-
     reach = jnp.full_like(margins[0, 0], np.log(HOTTEST))
-    low, high = lax.stop_gradient(lax.fori_loop(0, HALVINGS, halve, (-reach, reach)))
+    low, high = bisect(lambda at: ~(lax.stop_gradient(slope(at)) > 0), (-reach, reach), HALVINGS)
     mistakes = (margins > 0).any()
     converged = mistakes & (low > -reach) & (high < reach)
     # One Newton step finishes the root and carries its derivative.
@@ -130,14 +115,13 @@ def apply_temperature(log_p: Data, temperature: Data) -> Float[Array, "... k"]:
         >>> print(jnp.exp(apply_temperature(np.log([0.9, 0.1]), 2.0)).round(2))
         [0.75 0.25]
     """
-    value, scores = POSITIVE.check(temperature, "temperature"), _check_rank(log_p)
+    value, scores = checks.POSITIVE.check(temperature, "temperature"), _check_rank(log_p)
     if isinstance(value, np.ndarray):
-        check_representable(value, "temperature", float_type(scores))
-    result: Array = _apply_temperature(scores, value)
-    return result
+        checks.check_representable(value, "temperature", float_type(scores))
+    return _apply_temperature(scores, value)
 
 
-@jax.jit
+@jit
 def _apply_temperature(log_p: Array, temperature: Array) -> Array:
     log_p = log_p.astype(float_type(log_p))
     temperature, impossible = temperature.astype(log_p.dtype), log_p == -jnp.inf
@@ -146,7 +130,7 @@ def _apply_temperature(log_p: Array, temperature: Array) -> Array:
 
 
 def _prior(values: Data, num_classes: int) -> AnyArray:
-    prior = check_class_prior(values, num_classes)
+    prior = checks.check_class_prior(values, num_classes)
     if prior is None:
         raise TypeError("The class prior is needed: pass model.class_prior, not None.")
     return prior
@@ -170,11 +154,10 @@ def shift_class_prior(log_p: Data, source_prior: Data, target_prior: Data) -> Fl
     """
     scores = _check_rank(log_p)
     priors = (_prior(prior, scores.shape[-1]) for prior in (source_prior, target_prior))
-    result: Array = _shift_class_prior(scores, *priors)
-    return result
+    return _shift_class_prior(scores, *priors)
 
 
-@jax.jit
+@jit
 def _shift_class_prior(log_p: Array, source: Array, target: Array) -> Array:
     log_p = log_p.astype(float_type(log_p))
     source, target = (normalise_prior(p, source != 0, log_p.dtype) for p in (source, target))
@@ -214,8 +197,8 @@ def estimate_class_prior(
     scores = check_scores(log_p)
     if tolerance is None:
         tolerance = 4e-6 if float_type(scores) == np.float32 else 1e-9
-    extra = _prior(source_prior, scores.shape[1]), NOT_NEGATIVE.check(tolerance, "tolerance")
-    unlabelled, steps = np.zeros(len(scores), np.int32), check_count(max_steps, "max_steps")
+    extra = _prior(source_prior, scores.shape[1]), checks.NOT_NEGATIVE.check(tolerance, "tolerance")
+    unlabelled, steps = np.zeros(len(scores), np.int32), checks.check_count(max_steps, "max_steps")
     prior, info = measure(
         _estimate_prior, scores, unlabelled, weights, steps, extra=extra, allow_nan=False
     )

@@ -5,15 +5,13 @@ weight repeats a row, and 0 deletes it whatever it holds. A row that could not b
 result NaN. A bad label or weight raises a ValueError, or gives NaN under a transformation.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import (
     AnyArray,
@@ -21,27 +19,20 @@ from gdajax._base.arrays import (
     aligned,
     as_array,
     borrow,
-    column_names,
     first_index,
     float_type,
-    hand_over,
-    numbering,
     on_host,
-    rescaled,
 )
-from gdajax._base.checks import check_count
+from gdajax._base.checks import check_count, rescaled
+from gdajax._base.chunks import hand_over
 from gdajax._base.faults import Faults
+from gdajax._base.frames import column_names, numbering
+from gdajax._base.pytree import jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.arithmetic import divide
 
-__all__ = [
-    "Reliability",
-    "brier_score",
-    "calibration_error",
-    "error_rate",
-    "log_loss",
-    "reliability",
-]
+__all__ = ["log_loss", "brier_score", "error_rate"]
+__all__ += ["reliability", "Reliability", "calibration_error"]
 
 T = TypeVar("T")
 
@@ -139,7 +130,7 @@ def measure(
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jit_with(4, 5)
 def _measure(
     log_p: Array,
     y: Array,

@@ -14,9 +14,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gdajax._base.arrays import AnyArray, Data, borrow, column_names, float_type
+from gdajax._base.arrays import AnyArray, Data, borrow, float_type
 from gdajax._base.checks import SHARE, check_count, check_flag
+from gdajax._base.frames import column_names
 from gdajax._base.origin import Origin
+from gdajax._base.pytree import jit, jit_with
 from gdajax._kernels.arithmetic import divide
 from gdajax.fitting.stats import Stats, check_stats, merge, summarize
 from gdajax.kinds import KindLike, structure_of
@@ -38,10 +40,8 @@ def empty(
         >>> empty(3, 8, shared=True)
         Stats(3 classes, 8 features, covariance='full', shared=True, float32)
     """
-    count, width = (
-        check_count(num_classes, "num_classes"),
-        check_count(num_features, "num_features"),
-    )
+    count = check_count(num_classes, "num_classes")
+    width = check_count(num_features, "num_features")
     shared, structure = check_flag(shared, "shared"), structure_of(covariance)
     zeros = functools.partial(jnp.zeros, dtype=float_type(np.zeros(0, dtype)))
     entries = zeros((1 if shared else count, *[width] * structure.axes))
@@ -70,11 +70,10 @@ def forget(stats: Stats, retention: Data) -> Stats:
     share = SHARE.check(retention, "retention")
     if isinstance(share, np.ndarray) and share > 0:
         share = np.maximum(share, np.finfo(stats.offsets.dtype).tiny)  # Only 0 forgets everything.
-    forgotten: Stats = _forget(stats, share)
-    return forgotten
+    return _forget(stats, share)
 
 
-@jax.jit
+@jit
 def _forget(stats: Stats, retention: Array) -> Stats:
     retention = retention.astype(stats.offsets.dtype)
     # A count that underflowed would delete its class, even under a prior that the user sets.
@@ -148,11 +147,10 @@ def grow(stats: Stats, num_classes: int, *, positions: Data | None = None) -> St
         raise ValueError(
             f"positions must be {old} distinct class numbers in 0..{count - 1}, not {positions!r}."
         )
-    grown: Stats = _grow(stats, places, count)
-    return grown
+    return _grow(stats, places, count)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with(2)
 def _grow(stats: Stats, positions: Array, num_classes: int) -> Stats:
     def spread(values: Array) -> Array:
         return jnp.zeros((num_classes, *values.shape[1:]), values.dtype).at[positions].set(values)

@@ -9,23 +9,20 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from gdajax._base.frames import Names, axis_labels, column_names, describe_column, lists_labelled
 from gdajax._base.pytree import is_traced
 
 Data: TypeAlias = Any
 """Anything that `numpy.asarray` takes, or a JAX array."""
 AnyArray: TypeAlias = Array | NDArray[Any]
-Names: TypeAlias = tuple[Hashable, ...] | None
 
-ESTIMATOR = "gdajax.sklearn.GaussianClassifier"
-# Up to this many bytes, a copy costs less than waiting for the device.
-COPIED_BYTES = 2**18
 # How pandas, Polars and Arrow begin the names of their column types that are not numbers.
 _NOT_NUMBERS = ("categor", "dictionary", "enum", "str", "large_str", "date", "timestamp")
 
 
 def as_array(value: Data, name: str, advice: str = "") -> AnyArray:
     """A real-valued array that JAX may read at any time. Host data stays there, with its digits."""
-    return _detached(borrow(value, name, advice))
+    return detached(borrow(value, name, advice))
 
 
 def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
@@ -37,7 +34,7 @@ def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
     elif isinstance(value, list | tuple) and is_traced(value):
         array = jnp.asarray(value)
     elif lists_labelled(value):
-        array = np.stack([aligned(part, name, *_axis_labels(value)[1:]) for part in value])
+        array = np.stack([aligned(part, name, *axis_labels(value)[1:]) for part in value])
     elif hasattr(value, "toarray"):
         raise TypeError(f"{name} is sparse; pass {name}.toarray().")
     else:
@@ -92,65 +89,13 @@ def is_read_late(array: Any) -> bool:
 
     That is so for every host array but one that JAX narrows, which it does at once.
     """
-    return (
-        isinstance(array, np.ndarray) and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-    )
+    host = isinstance(array, np.ndarray)
+    return host and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
 
 
-def _detached(array: AnyArray) -> AnyArray:
+def detached(array: AnyArray) -> AnyArray:
+    """The array, or a copy of it if JAX would read it late."""
     return np.copy(array) if is_read_late(array) else array
-
-
-def hand_over(array: Any) -> Any:
-    """A borrowed array as an argument of a jitted function, free of the user's memory.
-
-    A large one is sent to the device now, so that it is copied once and not twice.
-    """
-    if not is_read_late(array) or array.nbytes <= COPIED_BYTES:
-        return _detached(array)
-    with jax.ensure_compile_time_eval():
-        placed = jax.device_put(array).block_until_ready()
-    # A CPU does not copy memory that is suitably aligned.
-    shards = placed.addressable_shards
-    shared = any(shard.data.unsafe_buffer_pointer() == array.ctypes.data for shard in shards)
-    return _detached(array) if shared else placed
-
-
-def lists_labelled(value: Data) -> bool:
-    """Whether this is a list of Series or of dataframes."""
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    return hasattr(value[0], "iloc") or hasattr(value[0], "columns")
-
-
-def _axis_labels(value: Data) -> tuple[Names, ...]:
-    """The labels along each axis of a Series, a dataframe or a list of them; () for other data."""
-    if isinstance(value, Array | np.ndarray):
-        return ()
-    if lists_labelled(value):
-        return None, *_axis_labels(value[0])
-    if hasattr(value, "iloc"):
-        return tuple(tuple(axis) for axis in value.axes)
-    names = column_names(value)
-    return () if names is None else (None, names)
-
-
-def row_labels(value: Data) -> Names:
-    """The index of a Series or a dataframe; else None."""
-    return tuple(value.index) if hasattr(value, "iloc") else None
-
-
-def column_names(value: Data) -> Names:
-    """The column labels of a dataframe, of one row of it or of a list of rows; else None."""
-    if isinstance(value, Array | np.ndarray):
-        return None
-    if lists_labelled(value):
-        return column_names(value[0])
-    if hasattr(value, "iloc") and value.ndim == 1:
-        return tuple(value.index)
-    if hasattr(value, "column_names"):  # The `columns` of an Arrow table are its data.
-        return tuple(value.column_names)
-    return tuple(value.columns) if hasattr(value, "columns") else None
 
 
 def aligned(value: Data, name: str, *wanted: Sequence[Hashable] | None) -> AnyArray:
@@ -159,7 +104,7 @@ def aligned(value: Data, name: str, *wanted: Sequence[Hashable] | None) -> AnyAr
     An axis is read by position if nothing is wanted of it, or if it has pandas' default labels.
     """
     array = as_array(value, name)
-    pairs = zip(_axis_labels(value)[::-1], wanted[::-1], strict=False)
+    pairs = zip(axis_labels(value)[::-1], wanted[::-1], strict=False)
     for back, (labels, order) in enumerate(pairs, 1):
         # A wrong length is left to the caller's check of the shape.
         if labels is None or order is None or len(labels) != len(order) or labels == tuple(order):
@@ -175,40 +120,11 @@ def aligned(value: Data, name: str, *wanted: Sequence[Hashable] | None) -> AnyAr
     return array
 
 
-def numbering(labels: Names) -> Names:
-    """0..n−1 if the labels are these in some order, which they then stand for; else the labels."""
-    if labels is None or set(labels) != set(range(len(labels))):
-        return labels
-    return tuple(range(len(labels)))
-
-
-def by_class(option: Any, labels: Sequence[Hashable], name: str) -> Any:
-    """A mapping from labels, or a pandas Series, as a list in the order of `labels`.
-
-    Any other value passes through.
-    """
-    if not hasattr(option, "items"):
-        return option
-    given = dict(option.items())
-    if missing := [label for label in labels if label not in given]:
-        raise ValueError(f"{name} has no entry for the labels {missing[:5]}.")
-    return [given[label] for label in labels]
-
-
 def float_type(array: AnyArray) -> np.dtype[Any]:
     """The type in which an array is worked on: float64 if it is and JAX allows, else float32."""
     if array.dtype.kind == "f" and array.dtype.itemsize >= 8:
         return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
     return np.dtype(np.float32)
-
-
-def rescaled(weights: AnyArray) -> AnyArray:
-    """Numbers of which only the ratios matter, brought near 1 if they are extreme host values."""
-    if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f":
-        return weights
-    _, exponent = np.frexp(weights.max(initial=0))
-    near_one: AnyArray = weights if abs(exponent) < 32 else np.ldexp(weights, -exponent)
-    return near_one
 
 
 def on_host(array: AnyArray) -> bool:
@@ -223,8 +139,3 @@ def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...] | None:
     if not mask.any():
         return None
     return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
-
-
-def describe_column(column: int, names: Names) -> str:
-    """'column 2', with its name if it has one."""
-    return f"column {column}" if names is None else f"column {column} ({names[column]!r})"

@@ -1,22 +1,16 @@
-"""Checks of options, and refusals of requests that would exhaust memory."""
+"""Checks of options, of the memory that a request needs, and of optional packages."""
 
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    as_array,
-    by_class,
-    first_index,
-    float_type,
-    on_host,
-    rescaled,
-)
+from gdajax._base.arrays import AnyArray, Data, as_array, first_index, float_type, on_host
+from gdajax._base.frames import by_class
 from gdajax._base.pytree import is_traced
 from gdajax._kernels.platforms import memory_bytes
 
@@ -118,3 +112,23 @@ def check_memory(what: str, elements: int, dtype: Any, way_out: str) -> None:
             f"{what} would need about {needed / 1e9:,.0f} GB of memory, and the device has "
             f"{memory_bytes() / 1e9:,.0f} GB. {way_out}"
         )
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or raise an ImportError that names the extra that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"This part of gdajax needs {module}, from the '{extra}' extra. In a clone of gdajax, "
+            f'run: pip install ".[{extra}]"'
+        ) from error
+
+
+def rescaled(weights: AnyArray) -> AnyArray:
+    """Numbers of which only the ratios matter, brought near 1 if they are extreme host values."""
+    if not isinstance(weights, np.ndarray) or weights.dtype.kind != "f":
+        return weights
+    _, exponent = np.frexp(weights.max(initial=0))
+    near_one: AnyArray = weights if abs(exponent) < 32 else np.ldexp(weights, -exponent)
+    return near_one

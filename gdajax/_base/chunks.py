@@ -8,10 +8,14 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from gdajax._base.arrays import detached, is_read_late
 from gdajax._base.pytree import is_traced
 from gdajax._kernels.platforms import transfer_bytes
 
 T = TypeVar("T")
+
+# Up to this many bytes, a copy costs less than waiting for the device.
+COPIED_BYTES = 2**18
 
 
 def chunk_length(row_bytes: int, least_bytes: int = 0) -> int:
@@ -48,3 +52,18 @@ def map_to_host(function: Callable[[Any], Array], rows: NDArray[Any], size: int)
             results = np.empty((len(rows), *part.shape[1:]), part.dtype)
         results[start : start + size] = part[: len(rows) - start]
     return results
+
+
+def hand_over(array: Any) -> Any:
+    """A borrowed array as an argument of a jitted function, free of the user's memory.
+
+    A large one is sent to the device now, so that it is copied once and not twice.
+    """
+    if not is_read_late(array) or array.nbytes <= COPIED_BYTES:
+        return detached(array)
+    with jax.ensure_compile_time_eval():
+        placed = jax.device_put(array).block_until_ready()
+    # A CPU does not copy memory that is suitably aligned.
+    shards = placed.addressable_shards
+    shared = any(shard.data.unsafe_buffer_pointer() == array.ctypes.data for shard in shards)
+    return detached(array) if shared else placed

@@ -1,15 +1,19 @@
 """A point near the data, from which every mean is measured so that large offsets cost no digits."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
+from numpy.typing import NDArray
 
-from gdajax._base.arrays import AnyArray, Names, float_type
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.arrays import AnyArray, float_type
+from gdajax._base.frames import Names
+from gdajax._base.pytree import is_traced, map_nodes, pytree, static
+
+T = TypeVar("T")
 
 
 def loses_digits(x: AnyArray, dtype: np.dtype[Any]) -> bool:
@@ -79,11 +83,15 @@ class Origin:
             high = lax.reduce_precision(lax.stop_gradient(self.high), 11, 23)
         return replace(self, high=high, low=(self.high - high) + self.low)
 
+    def on_host(self) -> NDArray[np.float64]:
+        """The point with all its digits."""
+        return np.asarray(self.high, np.float64) + np.asarray(self.low, np.float64)
+
     def centre(self, x: AnyArray) -> Any:
         """x − origin, subtracted before any digit of `x` is lost. A host array stays one."""
         dtype = np.promote_types(float_type(x), self.high.dtype)
         if isinstance(x, np.ndarray) and not is_traced(self):
-            point = np.add(np.asarray(self.high), np.asarray(self.low), dtype=np.float64)
+            point = self.on_host()
             with np.errstate(over="ignore", invalid="ignore"):
                 return np.subtract(x, point, out=np.empty(x.shape, dtype), casting="same_kind")
         own_high, own_low = (jnp.broadcast_to(part, x.shape) for part in (self.high, self.low))
@@ -122,3 +130,8 @@ class Origin:
                 f"{unknown[:5]}, and {len(names) - len(set(names))} names repeat."
             )
         return [names.index(name) for name in self.names]
+
+
+def with_names(tree: T, names: Names) -> T:
+    """The same model or statistics, of columns with these names."""
+    return map_nodes(Origin, lambda origin: replace(origin, names=names), tree)

@@ -9,23 +9,18 @@ import numpy as np
 from jax import Array
 
 from gdajax._base.arrays import (
-    ESTIMATOR,
     AnyArray,
     Data,
-    Names,
     aligned,
     as_array,
     borrow,
-    column_names,
-    describe_column,
     first_index,
     float_type,
-    hand_over,
-    numbering,
     on_host,
 )
 from gdajax._base.checks import check_count, check_representable
-from gdajax._base.chunks import chunk_length, spans
+from gdajax._base.chunks import chunk_length, hand_over, spans
+from gdajax._base.frames import Names, column_names, describe_column, numbering
 from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.pytree import is_traced, pytree, static
 from gdajax._kernels.devices import Axes, on_devices
@@ -33,7 +28,7 @@ from gdajax._kernels.devices import Axes, on_devices
 T = TypeVar("T")
 
 NO_ROWS = "There are no rows: x is empty, or every weight is 0."
-_ANY_LABELS = f"Labels must be whole numbers 0..K−1; {ESTIMATOR} takes labels of any type."
+_ANY_LABELS = "Labels must be whole numbers 0..K−1; gdajax.sklearn.GaussianClassifier takes any."
 
 # More classes than this, with under two rows each on average, are taken for row IDs.
 MOST_SPARSE_CLASSES = 64
@@ -103,6 +98,12 @@ class Chunk:
     def features(self, origin: Origin) -> Array:
         """The rows as offsets from `origin`."""
         return origin.rebase(self.x, self.origin)
+
+    def labels_and_weights(self) -> tuple[Array, Array]:
+        """`memberships` of rows that have labels, with weights of 1 if none were given."""
+        labels, weights, _ = self.memberships()
+        assert labels is not None
+        return labels, jnp.ones(len(labels), float_type(self.x)) if weights is None else weights
 
     def memberships(self) -> tuple[Array | None, Array | None, Array]:
         """Labels that are safe to index with, weights, and whether a value among them was bad.
@@ -189,6 +190,12 @@ class Rows:
         self.check_values()
         if self.weights is not None and on_host(self.weights) and not np.any(self.weights):
             raise ValueError(NO_ROWS)
+
+    def labelled(self) -> Self:
+        """The same rows, for a caller that cannot take responsibilities."""
+        if self.y.ndim != 1:
+            raise ValueError(f"This needs labels y of shape (n,), not {self.y.shape}.")
+        return self
 
     def whole(self) -> Chunk:
         """All the rows as one chunk."""

@@ -6,7 +6,7 @@ from jax import Array, lax
 from gdajax._kernels.arithmetic import einsum
 from gdajax._kernels.loops import even_chunks, power_of_two
 from gdajax._kernels.platforms import Tuning
-from gdajax._kernels.row_products import LONGEST_PRODUCT, product_over_rows
+from gdajax._kernels.products import LONGEST_PRODUCT, product_over_rows
 
 # Below this many indicator entries, comparing with every class beats a scatter everywhere.
 FEW_INDICATORS = 2**13
@@ -44,9 +44,8 @@ def _stretches(values: Array, labels: Array, num_classes: int, count: int) -> Ar
         jnp.pad(array, (0, count * size - len(array))).reshape(count, 1, size)
         for array in (values, labels)
     )
-    return jnp.where(
-        labels == jnp.arange(num_classes, dtype=labels.dtype)[None, :, None], values, 0
-    )
+    classes = jnp.arange(num_classes, dtype=labels.dtype)
+    return jnp.where(labels == classes[None, :, None], values, 0)
 
 
 def partial_totals(

@@ -82,9 +82,8 @@ def _side_by_side(matrices: Array) -> Array:
     def pivot(j: Array | int, work: Array) -> tuple[Array, Array, Array]:
         row = lax.dynamic_index_in_dim(work, j, keepdims=False)
         root = lax.rsqrt(lax.dynamic_index_in_dim(row, j))
-        multipliers = jnp.where(
-            index[:, None] > j, row * root, -(index[:, None] == j).astype(row.dtype)
-        )
+        on_pivot = -(index[:, None] == j).astype(row.dtype)
+        multipliers = jnp.where(index[:, None] > j, row * root, on_pivot)
         return work, multipliers, jnp.where(index[:, None] == j, 1, row) * root
 
     def eliminate(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -41,9 +41,8 @@ class Polynomial(NamedTuple):
 
     def _term(self, x: Array, j: int) -> Array:
         column, slopes = x[:, j, None], self.slopes[None, j]
-        return column * (
-            slopes if self.squares is None else slopes + column * self.squares[None, j]
-        )
+        slopes = slopes if self.squares is None else slopes + column * self.squares[None, j]
+        return column * slopes
 
     def __call__(self, x: Array) -> Array:
         if self.term_by_term:
@@ -85,9 +84,8 @@ def linear_polynomial(solve: Callable[[Array], Array], means: Array, centre: Arr
     slopes = solve(means)
     lengths, shifts = (slopes * means).sum(-1), 2 * slopes * centre
     sizes = lengths + 4 * jnp.abs(shifts).sum(-1)
-    return Polynomial(
-        None, -2 * slopes.T, lengths + shifts.sum(-1), _cancels(sizes, means.shape[1])
-    )
+    constants = lengths + shifts.sum(-1)
+    return Polynomial(None, -2 * slopes.T, constants, _cancels(sizes, means.shape[1]))
 
 
 def about_their_centre(means: Array) -> tuple[Array, Array]:

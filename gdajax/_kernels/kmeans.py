@@ -93,9 +93,8 @@ def kmeans(key: Array, blocks: Blocks, scales: Array, places: Array, axes: Axes)
 
     The columns are multiplied by `scales` `(K, d)`. `places` `(K, M)` marks the clusters in use.
     """
-    blocks = lax.stop_gradient(
-        blocks._replace(x=blocks.x * take(scales, blocks.classes)[..., None])
-    )
+    scaled = blocks.x * take(scales, blocks.classes)[..., None]
+    blocks = lax.stop_gradient(blocks._replace(x=scaled))
     lengths, clusters = (blocks.x**2).sum(1), jnp.arange(places.shape[1])[None, :, None]
 
     def assign(centres: Array) -> Array:

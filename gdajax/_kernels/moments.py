@@ -11,19 +11,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gdajax._kernels import by_class
 from gdajax._kernels.arithmetic import divide, einsum, take, two_sum
-from gdajax._kernels.by_class import (
-    FEW_INDICATORS,
-    SAMPLE_PLACES,
-    indicators,
-    max_by_class,
-    partial_totals,
-    sample_by_class,
-)
 from gdajax._kernels.control import in_two_attempts
 from gdajax._kernels.loops import zeros_of
 from gdajax._kernels.platforms import CPU, Tuning, tuned
-from gdajax._kernels.row_products import LONGEST_PRODUCT
+from gdajax._kernels.products import LONGEST_PRODUCT
 from gdajax._kernels.sums import Products, Sums, pivoted_sums
 
 # Partial sums of this many weights are exact for any modest integer weights.
@@ -47,7 +40,7 @@ class ClassMoments(NamedTuple):
 
 def _whole_numbers(most: int) -> Any:
     """A type for counting. On a CPU, small reductions are several times faster in floats."""
-    return jnp.float32 if most <= FEW_INDICATORS else jnp.int32
+    return jnp.float32 if most <= by_class.FEW_INDICATORS else jnp.int32
 
 
 def _partial_totals(
@@ -58,11 +51,11 @@ def _partial_totals(
     if labels is None:
         padded = jnp.pad(weights, ((0, -len(weights) % parts), (0, 0)))
         return padded.reshape(parts, -1, num_classes).sum(1)
-    if len(labels) * num_classes <= FEW_INDICATORS:
-        return jnp.where(indicators(labels, num_classes), weights, 0).sum(1)[None]
+    if len(labels) * num_classes <= by_class.FEW_INDICATORS:
+        return jnp.where(by_class.indicators(labels, num_classes), weights, 0).sum(1)[None]
     if jnp.issubdtype(weights.dtype, jnp.integer):
         parts = 1
-    return partial_totals(
+    return by_class.partial_totals(
         tuning, weights, labels, num_classes, min(parts, len(labels) // num_classes)
     )
 
@@ -101,9 +94,9 @@ def _heaviest_rows(
         return weights.argmax(0)
     rows = jnp.arange(len(labels), dtype=_whole_numbers(len(labels)))
     if weights is not None:
-        heaviest = take(max_by_class(tuning, weights, labels, num_classes), labels)
+        heaviest = take(by_class.max_by_class(tuning, weights, labels, num_classes), labels)
         rows = jnp.where(weights == heaviest, rows, 0)
-    return max_by_class(tuning, rows, labels, num_classes).astype(jnp.int32)
+    return by_class.max_by_class(tuning, rows, labels, num_classes).astype(jnp.int32)
 
 
 def _rough_means(
@@ -120,14 +113,14 @@ def _sample_means(
     tuning: Tuning, x: Array, labels: Array, weights: Array | None, num_classes: int
 ) -> Array:
     """Each class's mean over a few of its rows."""
-    rows = sample_by_class(tuning, labels, None if weights is None else weights != 0, num_classes)
+    live = None if weights is None else weights != 0
+    rows = by_class.sample_by_class(tuning, labels, live, num_classes)
     found, rows = rows >= 0, jnp.maximum(rows, 0)
     shares = jnp.where(found, 1 if weights is None else take(weights, rows), 0).astype(x.dtype)
     points = jnp.where(found[..., None], take(x, rows), 0)
     own = jnp.take_along_axis(points, shares.argmax(0)[None, :, None], 0)
-    return own[0] + (divide(shares, shares.sum(0, keepdims=True))[..., None] * (points - own)).sum(
-        0
-    )
+    shares = divide(shares, shares.sum(0, keepdims=True))
+    return own[0] + (shares[..., None] * (points - own)).sum(0)
 
 
 def _about_means(sums: Sums, counts: Array, products: Products, shared: bool) -> tuple[Array, ...]:
@@ -173,7 +166,7 @@ def _class_moments(
         sums = pivoted_sums(tuning, pivots, x, labels, weights, products, shared)
         return pivots, *_about_means(sums, counts, products, shared)
 
-    if labels is None or len(x) <= max(UNSAMPLED_ROWS, 4 * SAMPLE_PLACES * num_classes):
+    if labels is None or len(x) <= max(UNSAMPLED_ROWS, 4 * by_class.SAMPLE_PLACES * num_classes):
         pivots = _rough_means(tuning, *lax.stop_gradient((x, labels, weights, counts)))
         return ClassMoments(count_parts, mean_weight, *sums_about(pivots)[:3])
     pivots = _sample_means(tuning, *lax.stop_gradient((x, labels, weights)), num_classes)
@@ -199,7 +192,7 @@ def class_moments(
     With `labels=None`, `weights` is `(n, K)` and every row counts toward every class.
     """
     kernel = functools.partial(_class_moments, num_classes, products, shared)
-    short = len(x) <= min(LONGEST_PRODUCT, FEW_INDICATORS // num_classes)
+    short = len(x) <= min(LONGEST_PRODUCT, by_class.FEW_INDICATORS // num_classes)
     if short and x.size <= CPU.chunk:
         return kernel(CPU, x, labels, weights)
     return tuned(kernel, x, labels, weights)

@@ -14,7 +14,7 @@ from gdajax._kernels.devices import varying_like
 from gdajax._kernels.grouping import Blocks, group_rows, most_blocks
 from gdajax._kernels.loops import power_of_two, sum_rows
 from gdajax._kernels.platforms import CPU, Tuning
-from gdajax._kernels.row_products import LONGEST_PRODUCT, product_over_rows
+from gdajax._kernels.products import LONGEST_PRODUCT, product_over_rows
 
 Products = Literal["none", "squares", "outer"]
 Sums = tuple[Array, Array | None]

@@ -45,9 +45,8 @@ class Sweep(NamedTuple):
     def stopped_at(self, count: Array) -> tuple[Array, Array]:
         """The coefficients and remainders that a sweep of only `count` pivots would have."""
         early = jnp.arange(len(self.pivots))[:, None] < count
-        directions = (
-            jnp.eye(len(early), dtype=self.slopes.dtype) - self.coefficients[:, self.pivots]
-        )
+        identity = jnp.eye(len(early), dtype=self.slopes.dtype)
+        directions = identity - self.coefficients[:, self.pivots]
         late = matmul(self.remainders[self.pivots], jnp.where(early, 0, self.slopes**2))
         return matmul(directions, jnp.where(early, self.slopes, 0)), self.remainders + late
 

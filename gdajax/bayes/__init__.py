@@ -15,24 +15,21 @@ from gdajax.bayes.priors import Jeffreys, Prior
 from gdajax.bayes.updating import fit, from_prior, from_stats, prior_of, update
 
 __all__ = [
-    "Interval",
+    "Prior",
     "Jeffreys",
     "Posterior",
-    "Predictive",
-    "Prior",
-    "Uncertainty",
-    "compare",
-    "credible_interval",
     "fit",
     "from_prior",
     "from_stats",
-    "log_evidence",
-    "mean",
-    "mode",
-    "predictive",
-    "prior_of",
-    "sample",
-    "sample_predictive",
-    "uncertainty",
     "update",
+    "prior_of",
+]
+__all__ += ["log_evidence", "compare", "mean", "mode", "sample", "sample_predictive"]
+__all__ += [
+    "predictive",
+    "Predictive",
+    "credible_interval",
+    "Interval",
+    "uncertainty",
+    "Uncertainty",
 ]

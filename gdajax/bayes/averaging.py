@@ -12,16 +12,15 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import PROPER_SHARE, check_class_prior
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import pytree
+from gdajax._base.pytree import jit, pytree
 from gdajax._kernels.arithmetic import nan_if
 from gdajax._kernels.distances import Scorer
-from gdajax.models.base import Model
+from gdajax.models import Model
 from gdajax.models.discriminant import discriminants
 from gdajax.scoring.evaluation import Prepare, evaluate
 
@@ -78,9 +77,6 @@ class Ensemble(Model):
     def scorer(self, *, relative: bool) -> Scorer:
         raise TypeError("Draws are scored one by one.")
 
-    def draw(self, key: Array, y: Array) -> Array:
-        raise TypeError("Draws are sampled from one by one.")
-
     def scoring_cost(self) -> int:
         one: Model = jax.tree.map(lambda leaf: leaf[0], self.members)
         return len(self.members.class_prior) * (one.scoring_cost() + self.num_features)
@@ -89,7 +85,7 @@ class Ensemble(Model):
         return replace(self, members=jax.vmap(lambda one: one.marginal(observed))(self.members))
 
 
-@jax.jit
+@jit
 def _ensemble(draws: Model) -> Ensemble:
     axes = draws.origin.high.ndim - 1
     count = int(np.prod(draws.origin.high.shape[:axes]))
@@ -104,8 +100,7 @@ def ensemble_of(draws: Model) -> Ensemble:
         raise TypeError(f"Expected draws of a model, not {type(draws).__name__}.{hint}")
     if draws.origin.high.ndim < 2:
         raise ValueError(f"{draws} has no axis of draws. Take some with bayes.sample.")
-    ensemble: Ensemble = _ensemble(draws)
-    return ensemble
+    return _ensemble(draws)
 
 
 def _over_draws(
@@ -196,9 +191,8 @@ def credible_interval(
     class_prior: Data | None = None,
 ) -> Interval:
     """Equal-tailed intervals that hold this share of the draws of each class probability."""
-    bounds = _over_draws(
-        _interval, draws, x, observed, class_prior, PROPER_SHARE.check(mass, "mass")
-    )
+    mass = PROPER_SHARE.check(mass, "mass")
+    bounds = _over_draws(_interval, draws, x, observed, class_prior, mass)
     return Interval(bounds[..., 0], bounds[..., 1])
 
 

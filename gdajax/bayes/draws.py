@@ -1,6 +1,5 @@
 """Parameters from a conjugate posterior: exact draws, the mean and the mode."""
 
-import functools
 from dataclasses import replace
 
 import jax
@@ -10,13 +9,12 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from gdajax._base.checks import check_count, check_memory
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
-from gdajax.covariance.moments import by_group
-from gdajax.models.base import check_model
-from gdajax.models.gaussian import Params
+from gdajax.covariance import by_group
+from gdajax.models import Params, check_model
 from gdajax.models.student import log_mean_square
 from gdajax.scoring import sampling
 
@@ -49,8 +47,7 @@ def sample(key: Array, posterior: Posterior, num_draws: int) -> Params:
     check_model(posterior, Posterior)
     num_draws = check_count(num_draws, "num_draws")
     check_room(posterior.params, num_draws)
-    draws: Params = _sample(key, posterior, num_draws)
-    return draws
+    return _sample(key, posterior, num_draws)
 
 
 def sample_predictive(
@@ -63,12 +60,11 @@ def sample_predictive(
     """
     parameter_key, row_key = jax.random.split(key)
     draws = sample(parameter_key, posterior, num_draws)
-    return jax.vmap(functools.partial(sampling.sample, n=n))(
-        jax.random.split(row_key, num_draws), draws
-    )
+    row_keys = jax.random.split(row_key, num_draws)
+    return jax.vmap(lambda key, params: sampling.sample(key, params, n))(row_keys, draws)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with(2)
 def _sample(key: Array, posterior: Posterior, num_draws: int) -> Params:
     params, concentration = posterior.params, posterior.concentration
 
@@ -97,11 +93,10 @@ def mean(posterior: Posterior) -> Params:
             f"The covariance of class {df.argmin()} has no posterior mean, as its predictive has "
             f"{df.min():g} degrees of freedom and more than 2 are needed. Use bayes.mode."
         )
-    params: Params = _mean(posterior)
-    return params
+    return _mean(posterior)
 
 
-@jax.jit
+@jit
 def _mean(posterior: Posterior) -> Params:
     params, df = posterior.params, group_df(posterior)
     factor = family_of(params.kind).scaled(params.factor, df / (df - 2))
@@ -116,11 +111,10 @@ def mode(posterior: Posterior) -> Params:
     less 1, or 0 if that is negative; if none is above 1, they are the posterior mean.
     """
     check_model(posterior, Posterior)
-    params: Params = _mode(posterior)
-    return params
+    return _mode(posterior)
 
 
-@jax.jit
+@jit
 def _mode(posterior: Posterior) -> Params:
     params, df, family = posterior.params, group_df(posterior), family_of(posterior.kind)
     means = by_group(jnp.ones_like(posterior.df), params.shared) * family.cells(params.num_features)

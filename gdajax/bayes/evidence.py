@@ -1,21 +1,20 @@
 """The marginal likelihood, for comparing kinds and priors."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.scipy.special import xlogy
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data, as_array
+from gdajax._base.pytree import jit
 from gdajax._kernels.gamma import log_gamma_ratio
 from gdajax.bayes.draws import group_df
 from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Jeffreys, Prior
 from gdajax.bayes.updating import fit
-from gdajax.covariance.moments import by_group
-from gdajax.models.base import check_model
+from gdajax.covariance import by_group
+from gdajax.models import check_model
 
 
 def log_evidence(posterior: Posterior) -> Float[Array, ""]:
@@ -36,8 +35,7 @@ def log_evidence(posterior: Posterior) -> Float[Array, ""]:
     check_model(posterior, Posterior)
     if isinstance(posterior.stated, Jeffreys):
         raise ValueError("Jeffreys() is improper, so it has no evidence. Use a Prior.")
-    evidence: Array = _log_evidence(posterior)
-    return evidence
+    return _log_evidence(posterior)
 
 
 def _log_rising(a: Array, step: Array) -> Array:
@@ -45,7 +43,7 @@ def _log_rising(a: Array, step: Array) -> Array:
     return log_gamma_ratio(a, step) + step * jnp.log(a)
 
 
-@jax.jit
+@jit
 def _log_evidence(posterior: Posterior) -> Array:
     prior, counts, family = posterior.prior, posterior.counts, family_of(posterior.kind)
     support, cells = prior.support, family.cells(posterior.num_features)
@@ -58,9 +56,8 @@ def _log_evidence(posterior: Posterior) -> Array:
     volumes = -(prior.df + family.excess(support)) / (2 * cells) * growth
     volumes -= rows / 2 * (log_det + width * jnp.log(float(np.pi) * df))
     shapes = (prior.df[:, None] + family.ranks(support)[None]) / 2
-    gammas = (
-        jnp.where(support.kept[None], _log_rising(shapes, cells * rows[:, None] / 2), 0) / cells
-    )
+    rising = _log_rising(shapes, cells * rows[:, None] / 2)
+    gammas = jnp.where(support.kept[None], rising, 0) / cells
     means = -width / 2 * jnp.log1p(counts / prior.mean_strength)
     if posterior.concentration is None:
         labels = xlogy(counts, posterior.class_prior).sum()

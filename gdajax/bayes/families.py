@@ -18,7 +18,7 @@ from gdajax._kernels.arithmetic import matmul
 from gdajax._kernels.distances import Scorer
 from gdajax.covariance import Factor, Support
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.models.student import log_constant, log_kernel, log_mean_square, student_scorer
 
 

@@ -1,8 +1,7 @@
 """The conjugate posterior, which scores rows by its Student-t predictive."""
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.pytree import pytree
 from gdajax._kernels.distances import Scorer
@@ -44,10 +43,6 @@ class Posterior(LocationScale):
     def scales(self) -> Float[Array, "*batch k d d"]:
         """The predictive's scale matrices, Ψ·(κ + 1)/(κ·df), dense."""
         return self.params.covariances * self._spread()[..., None, None]
-
-    @property
-    def present(self) -> Array:
-        return jnp.ones_like(self.df, bool)
 
     def _spread(self) -> Array:
         return 1 + 1 / self.mean_strength

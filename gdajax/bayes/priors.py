@@ -8,15 +8,15 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, aligned, column_names, on_host
+from gdajax._base.arrays import Data, aligned, on_host
 from gdajax._base.checks import check_representable
+from gdajax._base.frames import column_names
 from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import all_finite, divide
 from gdajax.bayes.families import family_of
-from gdajax.covariance import StoredCovariance, Support
+from gdajax.covariance import Moments, StoredCovariance, Support, by_group
 from gdajax.covariance.base import TIGHT
 from gdajax.covariance.dependence import SEPARATING_SCALE, Columns
-from gdajax.covariance.moments import Moments, by_group
 from gdajax.fitting.repair import judged_columns
 from gdajax.fitting.stats import Stats
 
@@ -167,15 +167,8 @@ def _given_scale(scale: Array, like: StoredCovariance) -> tuple[StoredCovariance
     entries, width = like.entries, like.variances().shape[-1]
     if like.correlated and scale.ndim < 2:
         scale = jnp.diag(jnp.broadcast_to(scale, (width,)))
-    given = like.of(jnp.broadcast_to(scale, entries.shape), width)
-    bad = given.is_singular(given.factor(given.whole_support())[1]).any()
-    if like.correlated:
-        sds = jnp.sqrt(jnp.abs(given.variances()))
-        bad |= (
-            jnp.abs(given.entries - given.entries.mT) > 1e-4 * sds[..., None] * sds[:, None]
-        ).any()
-        given = like.of((given.entries + given.entries.mT) / 2, width)
-    return given, bad
+    given, lopsided = like.of(jnp.broadcast_to(scale, entries.shape), width).symmetrised()
+    return given, (lopsided | given.is_singular(given.factor(given.whole_support())[1])).any()
 
 
 class Resolved(NamedTuple):

@@ -13,7 +13,7 @@ from jax import Array
 from gdajax._base.arrays import Data, as_array
 from gdajax._base.checks import check_class_prior, check_count, check_flag
 from gdajax._base.faults import Faults, shows_nan
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import all_finite, divide, nan_if, select
 from gdajax._kernels.cholesky import is_ill_conditioned
@@ -30,15 +30,14 @@ from gdajax.bayes.priors import (
     resolve,
     scales_from_rows,
 )
-from gdajax.covariance.moments import by_group
+from gdajax.covariance import by_group
 from gdajax.fitting.diagnosis import warn_of_lost_columns
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.ranges import out_of_range, small_columns
 from gdajax.fitting.sharpening import Source, with_roots_on_need
 from gdajax.fitting.stats import Stats, check_stats, merge, summarize_rows
 from gdajax.kinds import KindLike
-from gdajax.models.base import check_model, normalise_prior
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, check_model, normalise_prior
 from gdajax.scoring.evaluation import borrowed_rows
 
 _NO_ROWS = (
@@ -149,10 +148,8 @@ def from_prior(
         raise ValueError(
             "Without rows, the prior must be a Prior with its own mean, scale and mean_strength."
         )
-    width, mean = (
-        check_count(num_features, "num_features"),
-        as_array(prior.mean, "The prior's mean"),
-    )
+    width = check_count(num_features, "num_features")
+    mean = as_array(prior.mean, "The prior's mean")
     # One deleted row at the prior's mean sets the origin and the float type.
     xp: Any = np if isinstance(mean, np.ndarray) else jnp
     row = xp.resize(mean * 1.0, (1, width))
@@ -183,9 +180,8 @@ def update(
     """
     check_model(posterior, Posterior)
     rows = Rows.of(borrowed_rows(posterior, x), y, weights, posterior.num_classes)
-    stats = merge(
-        posterior.stats, summarize_rows(rows, posterior.kind, posterior.shared, axis_name)
-    )
+    batch = summarize_rows(rows, posterior.kind, posterior.shared, axis_name)
+    stats = merge(posterior.stats, batch)
     return _checked(functools.partial(_update, posterior, stats), stats, rows.check_values)
 
 
@@ -197,8 +193,7 @@ def prior_of(posterior: Posterior) -> Posterior:
     check_model(posterior, Posterior)
     if isinstance(posterior.stated, Jeffreys):
         raise ValueError("Jeffreys() is improper, so it has no predictive of its own.")
-    forgotten: Posterior = _forget(posterior)
-    return forgotten
+    return _forget(posterior)
 
 
 def posterior_of(
@@ -225,9 +220,8 @@ def _checked(
     rows: Rows | None = None,
     axis_name: Hashable | None = None,
 ) -> Posterior:
-    posterior, faults, lost = with_roots_on_need(
-        run, stats, rows, axis_name, traced=is_traced(run.args)
-    )
+    traced = is_traced(run.args)
+    posterior, faults, lost = with_roots_on_need(run, stats, rows, axis_name, traced=traced)
     faults.report(
         check_rows,
         out_of_range=lambda _: out_of_range(stats),
@@ -249,9 +243,8 @@ def _combine(
     strength, df = prior.mean_strength + counts, prior.df + cells * rows
     borrowed = divide(prior.mean_strength, strength)
     gaps = jnp.where(counts[:, None] == 0, 0, prior.offsets - stats.offsets)
-    offsets = jnp.where(
-        counts[:, None] == 0, prior.offsets, stats.offsets + borrowed[:, None] * gaps
-    )
+    pulled = stats.offsets + borrowed[:, None] * gaps
+    offsets = jnp.where(counts[:, None] == 0, prior.offsets, pulled)
     groups = (1, -1) if stats.shared else (-1, 1)
     # Each part is divided by the degrees of freedom first, since Ψ itself may overflow.
     share = cells / df
@@ -267,9 +260,8 @@ def _combine(
     params = Params.assemble(stats.origin, offsets, factor, probabilities, stats.kind, stats.shared)
     df = jnp.broadcast_to(df, counts.shape)
     # A proper posterior is never singular, so it is refused only when no digit of it is left.
-    singular = (
-        scale.is_singular(inflation) if isinstance(stated, Jeffreys) else jnp.isinf(inflation)
-    )
+    improper = isinstance(stated, Jeffreys)
+    singular = scale.is_singular(inflation) if improper else jnp.isinf(inflation)
     stats = replace(stats, covariance=stats.covariance.of(stats.covariance.entries, width))
     return Posterior(params, df, strength, concentration, stats, prior, stated), inflation, singular
 
@@ -316,7 +308,7 @@ def _carefully(
     return branch(needed, again, lambda: plain), needed
 
 
-@jax.jit
+@jit
 def _fit(
     stats: Stats, stated: Prior | Jeffreys, known: Array | None, source: Source | None
 ) -> tuple[Outcome, Array]:
@@ -331,7 +323,7 @@ def _fit(
     return _carefully(solve, stats, source)
 
 
-@jax.jit
+@jit
 def _update(old: Posterior, stats: Stats, source: Source | None) -> tuple[Outcome, Array]:
     old = jax.tree.map(lambda leaf: leaf.astype(stats.offsets.dtype), old)
     move, stated, nothing = old.origin.minus(stats.origin)[None], old.stated, jnp.asarray(False)
@@ -354,7 +346,7 @@ def _update(old: Posterior, stats: Stats, source: Source | None) -> tuple[Outcom
     return _carefully(solve, stats, source)
 
 
-@jax.jit
+@jit
 def _forget(old: Posterior) -> Posterior:
     stats = replace(jax.tree.map(jnp.zeros_like, old.stats), origin=old.origin)
     known = old.class_prior if old.concentration is None else None

@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from gdajax._kernels.arithmetic import weighted_sum
 from gdajax._kernels.cholesky import singular_below
@@ -147,6 +146,15 @@ class StoredCovariance(Covariance):
     def from_rows(cls, rows: Float[Array, "g m d"], weights: Float[Array, "g m"]) -> Self:
         """Σ_i w_i·r_i·r_iᵀ for each group, as far as the structure holds it."""
         return cls.from_products((weights[..., None] * rows * rows).sum(1))
+
+    def symmetrised(self) -> tuple[Self, Bool[Array, " g"]]:
+        """A user's matrices made symmetric, and whether each was not so, or was not finite."""
+        entries, sds = self.entries, jnp.sqrt(jnp.abs(self.variances()))
+        wrong = ~jnp.isfinite(entries)
+        if self.correlated:
+            wrong |= jnp.abs(entries - entries.mT) > 1e-4 * sds[:, :, None] * sds[:, None]
+            entries = 0.5 * (entries + entries.mT)
+        return self._with(entries), wrong.reshape(len(entries), -1).any(1)
 
     def _with(self, entries: Array) -> Self:
         return replace(self, entries=entries)  # type: ignore[type-var]

@@ -183,9 +183,8 @@ def _units(
     classes apart, all units are 1: the directions that shrinkage then swamps hold only noise.
     """
     done, freedom = search.sweep, classes.freedom.sum()
-    count = jnp.where(
-        2 * count <= freedom, count, jnp.minimum(count, freedom // 4).astype(count.dtype)
-    )
+    fewer = jnp.minimum(count, freedom // 4).astype(count.dtype)
+    count = jnp.where(2 * count <= freedom, count, fewer)
     coefficients, remainders = done.stopped_at(count)
     by_spreads &= done.places < count
     deviations = classes.deviations * search.scales[None]
@@ -240,9 +239,8 @@ def judge_columns(
     # too if they tell the classes apart together, or if a column beyond them does.
     count = jnp.where(needed, done.places + 1, 0).max()
     rest, beyond = done.taken & (done.places >= count), support.kept & ~done.taken & telling
-    together = _surprising(
-        jnp.where(rest, statistics, 0).sum(), others * rest.sum(dtype=spare.dtype)
-    )
+    of_rest = jnp.where(rest, statistics, 0).sum()
+    together = _surprising(of_rest, others * rest.sum(dtype=spare.dtype))
     count = jnp.where(exhausted | together | beyond.any(), done.rank, count)
     dropped = support.kept & (done.places >= count) & ~beyond & ~exhausted
 

@@ -5,8 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide, inverse_sqrt

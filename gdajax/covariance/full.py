@@ -205,11 +205,6 @@ class FullFactor(Factor):
     """The inverse Cholesky factors, with zeros for dropped columns. The lower triangle is read."""
     support: Support
 
-    @classmethod
-    def from_cholesky(cls, lower: Float[Array, "g d d"]) -> Self:
-        """From L with Σ = LLᵀ, without forming Σ."""
-        return cls(invert_lower(lower), Support.whole(lower[0, 0], lower.shape[-1]))
-
     def _triangle(self) -> Array:
         return jnp.tril(self.whitening)
 

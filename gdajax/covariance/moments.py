@@ -115,10 +115,8 @@ def identity_intensity(
     It is the variance of S's entries over ‖S − (tr S/d)·I‖², at most 1. The variance is Ledoit and
     Wolf's, given `fourth`, the mean ‖r·rᵀ‖² on the scale of S. Otherwise it is a Gaussian's (OAS).
     """
-    trace, squares = (
-        standardised_trace(covariance, unit),
-        covariance.square_trace(inverse_sqrt(unit)),
-    )
+    trace = standardised_trace(covariance, unit)
+    squares = covariance.square_trace(inverse_sqrt(unit))
     spread = squares - divide(trace**2, (unit > 0).sum(dtype=unit.dtype))
     if fourth is None:
         error = (squares + (trace**2 if covariance.correlated else squares)) / (rows + 1)

@@ -3,8 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.pytree import pytree, static
 from gdajax.covariance.diagonal import IndependentCovariance

@@ -73,10 +73,8 @@ class Support:
     def departs(self, displacements: Float[Array, "n d"]) -> Bool[Array, " n"]:
         """Whether each displacement leaves the subspace by more than rounding."""
         displacements, support = lax.stop_gradient((displacements, self))
-        checked, tolerance = (
-            (~support.kept & (support.tolerance >= 0))[None],
-            support.tolerance[None],
-        )
+        checked = (~support.kept & (support.tolerance >= 0))[None]
+        tolerance = support.tolerance[None]
 
         def from_constants() -> Array:
             return (checked & (jnp.abs(displacements) > tolerance)).any(-1)

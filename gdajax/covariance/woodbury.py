@@ -264,9 +264,8 @@ class WoodburyFactor(Factor):
         """Back from `(G, n, r)` to `(G, n, d)`."""
         spanned = matmul(reduced * self.source.strengths()[:, None], self.source.basis) * units
         columns = self.support.first_kept(self.core.shape[-1])
-        return jnp.where(
-            self._by_columns, jnp.zeros_like(spanned).at[..., columns].add(reduced), spanned
-        )
+        placed = jnp.zeros_like(spanned).at[..., columns].add(reduced)
+        return jnp.where(self._by_columns, placed, spanned)
 
     def log_det(self) -> Array:
         rank = self.core.shape[-1]
@@ -332,9 +331,8 @@ class WoodburyFactor(Factor):
     def of_group(self, group: Array) -> Self:
         source = self.source
         basis = source.basis if len(source.basis) == 1 else source.basis[group][None]
-        loadings, noise, extra = (
-            a[group][None] for a in (source.loadings, source.noise, source.extra)
-        )
+        parts = source.loadings, source.noise, source.extra
+        loadings, noise, extra = (part[group][None] for part in parts)
         source = replace(source, basis=basis, loadings=loadings, noise=noise, extra=extra)
         return replace(self, source=source, core=self.core[group][None])
 

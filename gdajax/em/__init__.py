@@ -6,13 +6,5 @@ from gdajax.em.loop import CollapseWarning, ConvergenceWarning, Info
 from gdajax.em.selection import Selection, select_mixture
 from gdajax.em.student import fit_student
 
-__all__ = [
-    "CollapseWarning",
-    "ConvergenceWarning",
-    "Info",
-    "Selection",
-    "fit_incomplete",
-    "fit_mixture",
-    "fit_student",
-    "select_mixture",
-]
+__all__ = ["fit_mixture", "fit_student", "fit_incomplete", "select_mixture"]
+__all__ += ["Info", "Selection", "CollapseWarning", "ConvergenceWarning"]

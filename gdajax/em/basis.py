@@ -16,11 +16,10 @@ from gdajax._base.pytree import is_traced, pytree
 from gdajax._base.rows import Chunk
 from gdajax._kernels.arithmetic import matmul, select
 from gdajax._kernels.control import branch
-from gdajax.covariance import Support
-from gdajax.covariance.full import FullFactor
-from gdajax.covariance.moments import by_group
+from gdajax.covariance import FullFactor, Support, by_group
+from gdajax.covariance.full import FullCovariance
 from gdajax.fitting.stats import Stats
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 
 # The variance inflation from which products in float32 lose too much. It is the same in float64,
 # so that both types start EM alike.
@@ -88,9 +87,7 @@ class Basis:
         entries = reference.factor.covariance().dense()
         entries = jnp.where(self.needed, entries, stats.covariance.entries)
         offsets = jnp.where(stats.counts[:, None] == 0, 0, self._points(stats.offsets))
-        return replace(
-            stats, offsets=offsets, covariance=stats.covariance.of(entries, len(entries.T))
-        )
+        return replace(stats, offsets=offsets, covariance=FullCovariance(entries))
 
     def left(self, params: Params) -> Params:
         """A model in this basis, as one of x."""

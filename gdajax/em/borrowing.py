@@ -9,16 +9,15 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
+from gdajax._base.pytree import jit
 from gdajax._kernels.arithmetic import divide, einsum, matmul, repeated, select
 from gdajax._kernels.control import branch
-from gdajax.covariance import Factor, Support
-from gdajax.covariance.full import FullCovariance
+from gdajax.covariance import Factor, FullCovariance, Support
 from gdajax.em.expectation import Design
 from gdajax.fitting.stats import Stats
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 
 # A mean and a variance from fewer cells than this mislead more than they tell.
 FEW_CELLS = 5
@@ -50,7 +49,7 @@ def has_unseen_pairs(design: Design) -> Bool[Array, ""]:
     return jnp.any((together < FEW_CELLS) & ample[:, None] & ample[..., None])
 
 
-@jax.jit
+@jit
 def with_pooled_spread(stats: Stats, scarce: Bool[Array, "k d"]) -> Stats:
     """Give the scarce columns, which were filled with a constant, their pooled covariance."""
     if stats.shared:
@@ -88,7 +87,7 @@ def borrowed(stats: Stats, scarce: Array | None, everything: Array, kept: Array)
     return select(everything, as_one, lent)
 
 
-@jax.jit
+@jit
 def without_unseen_links(params: Params, apart: Bool[Array, "d d"]) -> Params:
     """Make columns that no row has together independent, given the columns that are not so.
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._base.faults import Faults
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit
 from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, repeated, take
 from gdajax._kernels.blocks import Blocks, block_rows, in_blocks
 from gdajax._kernels.devices import Axes, on_devices
@@ -29,10 +29,8 @@ from gdajax.em.maximization import (
 from gdajax.em.problem import Problem
 from gdajax.fitting.ranges import out_of_range
 from gdajax.kinds import structure_of
-from gdajax.models.base import normalise_prior
+from gdajax.models import Mixture, Params, normalise_prior
 from gdajax.models.counts import num_parameters
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
 
 # A deleted row within this many standard deviations stays, so that its weight has a derivative.
 FARTHEST_DELETED = 1e4
@@ -110,12 +108,10 @@ def _design(problem: Problem, sds: Array, axes: Axes) -> tuple[Design, Array]:
 
 
 def _step(fixed: Any, state: State) -> tuple[State, Array]:
-    design, safeguard, regularizer, weight = fixed
+    (design, safeguard, regularizer, weight), shared = fixed, fixed[0].shared
     expected = state.expected._replace(stats=state.family.complete(state.expected.stats, design))
-    params, floored, scale = maximize(
-        expected, safeguard, regularizer, design.shared, state.floored
-    )
-    components = Components.of(params, design, design.shared)
+    params, floored, scale = maximize(expected, safeguard, regularizer, shared, state.floored)
+    components = Components.of(params, design, shared)
     family = state.family.improve(components, design)
     expected, terms = expect(components, family, design, scale)
     return State(expected, family.after(terms.sum() / weight), params, floored), terms / weight
@@ -254,7 +250,7 @@ def _solve_in_place(
     return _solution(run, problem, design, weights, log_det)
 
 
-@jax.jit
+@jit
 def solve(problem: Problem, family: Gaussian, start: Start, shares: Any = None) -> Solution:
     """Run EM. Only statistics cross devices. Bad values give a NaN model."""
     rows, none = (*problem.rows.rows, problem.labeled, shares), cast(Any, (None,) * 3)

@@ -20,13 +20,11 @@ from gdajax._kernels.components import (
     component_sums,
 )
 from gdajax._kernels.devices import Axes, total
-from gdajax.covariance.diagonal import DiagonalFactor
-from gdajax.covariance.full import FullFactor
+from gdajax.covariance import DiagonalFactor, FullFactor
 from gdajax.em.maximization import Expected
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import KindLike, structure_of
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Sharing
+from gdajax.models import Params, Sharing
 
 # The log-weight of an unused component. It is finite so that padding never meets 0·∞.
 NEVER = -1e30
@@ -245,9 +243,8 @@ def _expected(sums: Sums, pivots: Components, family: Gaussian, design: Design) 
         design.kind,
         shared is True,
     )
-    fourth = (
-        None if sums.fourth is None else by_covariance(sums.fourth, shared) * inverse / expansion
-    )
+    fourth = sums.fourth
+    fourth = None if fourth is None else by_covariance(fourth, shared) * inverse / expansion
     return Expected(stats, fourth, expansion)
 
 

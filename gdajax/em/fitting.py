@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.arrays import AnyArray, Data, as_array, by_class, first_index, on_host
+from gdajax._base.arrays import AnyArray, Data, as_array, first_index, on_host
 from gdajax._base.checks import check_count
+from gdajax._base.frames import by_class
 from gdajax._base.rows import Rows, class_numbers
-from gdajax.covariance.diagonal import DiagonalFactor
-from gdajax.covariance.full import FullFactor
+from gdajax.covariance import DiagonalFactor, FullFactor
 from gdajax.em.engine import Start, report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.loop import Info
@@ -21,9 +21,7 @@ from gdajax.em.problem import MAX_STEPS, TOLERANCE, Options, Problem, for_each_c
 from gdajax.em.starts import FromClusters, FromModel, FromPlainFit, FromResponsibilities
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.kinds import KindLike
-from gdajax.models.base import Model, check_model
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture, Sharing
+from gdajax.models import Mixture, Model, Params, Sharing, check_model
 
 RESTARTS = 3
 

@@ -1,6 +1,5 @@
 """Fitting Gaussian classes to rows with missing cells."""
 
-import functools
 import warnings
 from collections.abc import Hashable
 from dataclasses import replace
@@ -15,7 +14,7 @@ from jaxtyping import Bool, Int
 
 from gdajax._base.arrays import Data, float_type, on_host
 from gdajax._base.checks import check_flag
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.pytree import is_traced, jit, jit_with, pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, einsum, matmul, select, take
 from gdajax._kernels.blocks import Blocks, Tier, in_tiers
@@ -24,13 +23,7 @@ from gdajax._kernels.control import branch
 from gdajax._kernels.devices import Axes, total
 from gdajax._kernels.missing import condition, tier_bounds
 from gdajax._kernels.platforms import has_float64
-from gdajax.em.borrowing import (
-    borrowed,
-    has_unseen_pairs,
-    scarce_columns,
-    with_pooled_spread,
-    without_unseen_links,
-)
+from gdajax.em import borrowing
 from gdajax.em.engine import Solution, report, single_component, solve
 from gdajax.em.expectation import Components, Design, Gaussian, Terms
 from gdajax.em.loop import Info
@@ -41,7 +34,7 @@ from gdajax.fitting.precision import in_float32
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.kinds import KindLike, kind_of, structure_of
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 
 # The lowest floor whose covariances the sums of products resolve in float64.
 LEAST_FLOOR = 1e-11
@@ -82,7 +75,7 @@ class MissingCells(Gaussian):
             tied = (self.scarce & kept[None]).any()
         design = replace(design, blocks=blocks._replace(observed=observed))
         if structure_of(design.kind).correlated and not design.shared:
-            tied |= has_unseen_pairs(design)
+            tied |= borrowing.has_unseen_pairs(design)
         if len(self.most) > 1:
             counts = (~observed & kept[None, :, None]).sum(1)
             tiers = (counts[..., None] > np.array(self.most[:-1])[None, None]).sum(-1)
@@ -104,7 +97,9 @@ class MissingCells(Gaussian):
 
         def general() -> Stats:
             rounds = 1 if scarce is None else ROUNDS
-            lent = lax.fori_loop(0, rounds, lambda _, own: borrowed(own, scarce, tied, kept), stats)
+            lent = lax.fori_loop(
+                0, rounds, lambda _, own: borrowing.borrowed(own, scarce, tied, kept), stats
+            )
             return select(needed, lent, stats)
 
         return branch(needed, general, lambda: stats)
@@ -125,9 +120,8 @@ class MissingCells(Gaussian):
         missing, means = ~block.observed & (sds > 0)[:, None], own.means.mT
         x = jnp.where(block.observed[None], own.rows_of(block), means)
         if own.extra is None:
-            ratios = jnp.where(
-                missing[None], divide(1, own.metric.whitening.mT * sds[None, :, None]), 1
-            )
+            relative_sds = divide(1, own.metric.whitening.mT * sds[None, :, None])
+            ratios = jnp.where(missing[None], relative_sds, 1)
             log_det = 2 * jnp.log(ratios).sum(1)
             variances = jnp.where(missing[None], (ratios * sds[None, :, None]) ** 2, 0)
 
@@ -160,22 +154,19 @@ class Survey(NamedTuple):
     """For full covariances, the recorded columns that no row has together."""
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jit_with(1, 2, 3)
 def _survey(chunk: Chunk, kind: KindLike, shared: bool, axis_name: Hashable | None) -> Survey:
     correlated = structure_of(kind).correlated
 
     def local(unused: None, chunk: Chunk, axes: Axes) -> Survey:
-        labels, weights, _ = chunk.memberships()
-        assert labels is not None
+        labels, weights = chunk.labels_and_weights()
         missing, dtype = jnp.isnan(chunk.x), float_type(chunk.x)
-        weights = jnp.ones_like(labels, dtype) if weights is None else lax.stop_gradient(weights)
         # A row counts as one cell, unless a weight above 1 repeats it.
-        copies = jnp.where(weights > 0, jnp.maximum(weights, 1), 0)
+        copies = lax.stop_gradient(jnp.where(weights > 0, jnp.maximum(weights, 1), 0))
         parts = jnp.where(missing, 0, copies[:, None]), copies
-        cells, sizes = total(
-            [jax.ops.segment_sum(p, labels, chunk.num_classes) for p in parts], axes
-        )
-        scarce = scarce_columns(cells, sizes > 0, correlated, shared)
+        sums = [jax.ops.segment_sum(part, labels, chunk.num_classes) for part in parts]
+        cells, sizes = total(sums, axes)
+        scarce = borrowing.scarce_columns(cells, sizes > 0, correlated, shared)
         missing, live = missing | take(scarce, labels), weights != 0
         histogram = jax.ops.segment_sum(live.astype(jnp.int32), missing.sum(1), len(cells[0]) + 1)
         apart = None
@@ -188,15 +179,13 @@ def _survey(chunk: Chunk, kind: KindLike, shared: bool, axis_name: Hashable | No
     return chunk.on_devices(local, None, axis_name)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with(2)
 def _filled(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
     """The rows with their class's mean in each NaN cell, and the overall one in scarce columns."""
 
     def local(scarce: Array, chunk: Chunk, axes: Axes) -> Array:
-        labels, weights, _ = chunk.memberships()
-        assert labels is not None
+        labels, weights = chunk.labels_and_weights()
         x, count = chunk.x.astype(float_type(chunk.x)), chunk.num_classes
-        weights = jnp.ones_like(x[:, 0]) if weights is None else weights
         missing = jnp.isnan(x) | (take(scarce, labels) & jnp.isfinite(x))
         seen = jnp.where(missing, 0, weights[:, None])
 
@@ -223,7 +212,7 @@ def _summarize_filled(
     filled = replace(rows, x=_filled(chunk, scarce, axis_name))
     stats: Stats = summarize_rows(filled, kind, shared, axis_name)
     if _may_hold(scarce):
-        stats = with_pooled_spread(stats, scarce)
+        stats = borrowing.with_pooled_spread(stats, scarce)
     if chunk.origin is None:
         return stats, None
     offsets = jnp.where(stats.counts[:, None] == 0, 0, stats.means)
@@ -245,7 +234,7 @@ def _family(problem: Problem, survey: Survey) -> MissingCells:
     return MissingCells(scarce if _may_hold(scarce) else None, steps, problem.tolerance, None, most)
 
 
-@jax.jit
+@jit
 def _in_subspace(params: Params, reference: Params) -> Params:
     """The means of the dropped columns as the combinations of the kept ones that they are."""
     moves = params.factor.support.extend(params.offsets - reference.offsets)
@@ -296,7 +285,7 @@ def fit_incomplete(
         solution = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
         params = solution.mixture.components
         if survey.apart is not None and kind_of(covariance).plain and _may_hold(survey.apart):
-            params = without_unseen_links(params, survey.apart)
+            params = borrowing.without_unseen_links(params, survey.apart)
         return _in_subspace(params, problem.reference), solution, problem
 
     params, solution, problem = fit_with(rows, floor)

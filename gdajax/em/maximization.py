@@ -12,14 +12,12 @@ from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, repeated, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
-from gdajax.covariance import Covariance, Factor, StoredCovariance, Support
-from gdajax.covariance.full import FullFactor
+from gdajax.covariance import Covariance, Factor, FullFactor, StoredCovariance, Support
 from gdajax.covariance.moments import Moments, standardised_trace
 from gdajax.fitting.regularizers import Regularizer, requirement
 from gdajax.fitting.stats import Stats
 from gdajax.fitting.step import Evidence, Step
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Sharing
+from gdajax.models import Params, Sharing
 
 # A class whose variances are under 1/this of the pooled ones has a lower floor, in proportion.
 TIGHT_CLASS = 100

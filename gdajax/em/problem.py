@@ -10,19 +10,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gdajax._base import checks
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
-from gdajax._base.checks import (
-    NOT_NEGATIVE,
-    PROPER_SHARE,
-    check_class_prior,
-    check_count,
-    check_flag,
-    check_memory,
-)
 from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
-from gdajax.covariance.moments import Moments
+from gdajax.covariance import Moments
 from gdajax.em.basis import may_need_basis
 from gdajax.em.maximization import FLOOR, GaussianFourth
 from gdajax.fitting.estimation import estimate_from
@@ -31,8 +24,7 @@ from gdajax.fitting.repair import shrunk
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Sharing
+from gdajax.models import Params, Sharing
 from gdajax.scoring.scores import predict
 
 MAX_STEPS, TOLERANCE = 500, 1e-5
@@ -147,14 +139,15 @@ class Problem:
         """Check everything. `models` is the number of Gaussians that the fit holds for a class."""
         covariance, shared, class_prior, regularizer, floor, tolerance, max_steps = options
         kind = kind_of(covariance, "em")
-        shared = shared if shared == "class" else check_flag(shared, "shared, unless 'class',")
-        max_steps, width = check_count(max_steps, "max_steps"), rows.x.shape[1]
+        if shared != "class":
+            shared = checks.check_flag(shared, "shared, unless 'class',")
+        max_steps, width = checks.check_count(max_steps, "max_steps"), rows.x.shape[1]
         yields, floor = floor is None, FLOOR if floor is None else floor
-        floor = PROPER_SHARE.check(floor, "floor")
-        tolerance = NOT_NEGATIVE.check(tolerance, "tolerance")
-        prior = check_class_prior(class_prior, rows.num_classes)
+        floor = checks.PROPER_SHARE.check(floor, "floor")
+        tolerance = checks.NOT_NEGATIVE.check(tolerance, "tolerance")
+        prior = checks.check_class_prior(class_prior, rows.num_classes)
         entries = width**kind.structure.axes
-        check_memory(
+        checks.check_memory(
             f"EM for {rows.num_classes * models:,} Gaussians of {width:,} features",
             models * (rows.num_classes * (width + max_steps + (shared is not True) * entries)),
             rows.dtype,

@@ -15,8 +15,8 @@ from gdajax.em.expectation import Gaussian
 from gdajax.em.fitting import RESTARTS, choose_start
 from gdajax.em.loop import Info
 from gdajax.em.problem import Options, Problem, training_rows
+from gdajax.models import Mixture
 from gdajax.models.counts import class_parameters
-from gdajax.models.mixture import Mixture
 
 
 class Selection(NamedTuple):

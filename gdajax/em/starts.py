@@ -17,8 +17,7 @@ from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.maximization import Expected
 from gdajax.em.problem import Problem
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
+from gdajax.models import Mixture, Params
 
 # Under this value of the measure in `_has_modes`, a column is less even than a uniform one.
 MODES_UNDER = 0.7

@@ -1,6 +1,5 @@
 """Fitting Student-t classes, in which each row's weight falls with its distance."""
 
-import functools
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
@@ -14,7 +13,7 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import AnyArray, Data, aligned, float_type, on_host
 from gdajax._base.checks import check_flag
-from gdajax._base.pytree import pytree, static
+from gdajax._base.pytree import jit_with, pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.blocks import Blocks, sum_blocks
@@ -30,7 +29,7 @@ from gdajax.em.starts import FromPlainFit
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models.mixture import Sharing
+from gdajax.models import Sharing
 from gdajax.models.student import Student, log_constant, log_kernel
 
 FIRST_DF, LEAST_DF, MOST_DF = 8.0, 1.0, 1000.0
@@ -95,16 +94,15 @@ class HeavyTails(Gaussian):
         # The mean influence is 1 at the maximum. Dividing by it gets there in a few steps, not in
         # about d/ν of them (Kent, Tyler and Vardi 1994; Liu, Rubin and Wu 1998).
         df = jnp.minimum(self.df, 1 / jnp.finfo(counts.dtype).eps)[:, None]
-        counts, influential = (
-            by_covariance(df * part, design.shared) for part in (counts, influential)
-        )
+        counts = by_covariance(df * counts, design.shared)
+        influential = by_covariance(df * influential, design.shared)
         return jnp.where(counts == 0, 1, divide(influential, counts))
 
     def num_parameters(self, present: Array, shared: Sharing) -> Array | int:
         return (1 if shared else present.sum()) if self.estimated else 0
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_with(1)
 def _tamed_weights(chunk: Chunk, axis_name: Hashable | None) -> Array:
     """The weights, lowered so that no row's square counts for more than WILD² typical ones."""
 

@@ -5,12 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from gdajax._base.arrays import Names
 from gdajax._base.faults import warn
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.frames import Names
+from gdajax._base.pytree import is_traced, jit, pytree, static
 from gdajax.fitting.repair import CAUSES
 from gdajax.models.gaussian import Params, over_batch
 
@@ -94,11 +93,10 @@ def diagnose(params: Params) -> Diagnosis:
     """
     if not isinstance(params, Params):
         raise TypeError(f"diagnose takes a Params, not {type(params).__name__}.")
-    diagnosis: Diagnosis = _diagnose(params)
-    return diagnosis
+    return _diagnose(params)
 
 
-@jax.jit
+@jit
 def _diagnose(params: Params) -> Diagnosis:
     support, condition = params.factor.support, over_batch(lambda p: p.factor.condition(), params)
     return Diagnosis(

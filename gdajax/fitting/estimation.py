@@ -8,25 +8,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Bool
+from jaxtyping import Array, Bool
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_class_prior, check_flag, fits_in_memory
 from gdajax._base.faults import Faults
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit_with
 from gdajax._base.rows import NO_ROWS, Rows
 from gdajax._kernels.arithmetic import all_finite, select
 from gdajax._kernels.cholesky import is_ill_conditioned
 from gdajax._kernels.control import branch
 from gdajax._kernels.loops import batched_in_cache
-from gdajax.covariance.full import FullCovariance
-from gdajax.fitting.diagnosis import (
-    ROWS_A_COLUMN,
-    warn_of_fallback,
-    warn_of_few_rows,
-    warn_of_lost_columns,
-)
+from gdajax.covariance import FullCovariance
+from gdajax.fitting import diagnosis
 from gdajax.fitting.ranges import out_of_range, small_columns
 from gdajax.fitting.regularizers import Regularizer, as_pytree, needs_rows, requirement
 from gdajax.fitting.repair import Repair, evidently_singular, only_shrunk, repair
@@ -34,8 +28,7 @@ from gdajax.fitting.sharpening import Source, with_roots_on_need
 from gdajax.fitting.stats import Stats, check_stats, summarize_rows
 from gdajax.fitting.step import Evidence, Step
 from gdajax.kinds import kind_of
-from gdajax.models.base import normalise_prior
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, normalise_prior
 
 # Past this many columns, factorising full matrices would take minutes.
 WIDEST_MATRICES = 4096
@@ -126,11 +119,11 @@ def estimate_from(
             matrices = summarize_rows(rows, evidence.kind, stats.shared)
             evidence = replace(evidence, stats=matrices, route=None)
             return estimate_from(evidence, class_prior, regularizer, unbiased, rows)
-        warn_of_lost_columns(np.asarray(lost), params)
+        diagnosis.warn_of_lost_columns(np.asarray(lost), params)
     if shrunk:
-        warn_of_fallback(params)
+        diagnosis.warn_of_fallback(params)
     elif few_rows:
-        warn_of_few_rows(params)
+        diagnosis.warn_of_few_rows(params)
     return params
 
 
@@ -142,7 +135,7 @@ def _gains_from_matrices(params: Params, lost: Array) -> bool:
     return bool((np.asarray(lost) & (np.asarray(params.factor.support.mask) > 0.5)).any())
 
 
-@jax.jit(static_argnames=("unbiased", "shrinks"))
+@jit_with("unbiased", "shrinks")
 def estimate_purely(
     evidence: Evidence,
     class_prior: Array | None,
@@ -173,9 +166,8 @@ def _estimate(
 ) -> tuple[Outcome, Array]:
     step, stats = Step.of(evidence, regularizer, unbiased, shrinks=shrinks), evidence.stats
     moments, counts, kind = step.regularized, stats.counts, kind_of(evidence.kind)
-    prior = normalise_prior(
-        counts if class_prior is None else class_prior, counts != 0, counts.dtype
-    )
+    given = counts if class_prior is None else class_prior
+    prior = normalise_prior(given, counts != 0, counts.dtype)
     too_small, vanishing = small_columns(stats, step.textbook.scale)
     flags = {
         "{not_finite}": ~all_finite(counts),
@@ -215,7 +207,7 @@ def _estimate(
         enough = moments.freedom.sum() > step.factor.support.size
         small_class = ill & enough & evidently_singular(moments, step.factor.support).any()
     if unrestricted:
-        few = step.textbook.freedom < ROWS_A_COLUMN * step.factor.support.size - 0.5
+        few = step.textbook.freedom < diagnosis.ROWS_A_COLUMN * step.factor.support.size - 0.5
         few_rows = (few & (counts > 0)).any()
 
     params, lost = step.params(evidence, regularizer, prior, result.cause), result.lost | vanishing

@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from gdajax._base.arrays import AnyArray, Data, as_array
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 
 Method = Callable[..., Any]
 """`method(x, y)` or `method(key, x, y)`. It may take `num_classes` and `weights` by keyword."""

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import describe_column, first_index, on_host
+from gdajax._base.arrays import first_index, on_host
+from gdajax._base.frames import describe_column
 from gdajax._base.origin import vanishing_below
 from gdajax._base.rows import NeedsDouble, Rows, class_numbers
 from gdajax._kernels.cholesky import least_variance

@@ -150,12 +150,9 @@ class LinearShrinkage:
 class Friedman:
     """Regularised discriminant analysis (Friedman 1989).
 
-    With scatters W_k and W, divisors ν_k and ν, λ = `pooling` and γ = `shrinkage`:
-
-        C_k = ((1−λ)·W_k + λ·W) / ((1−λ)·ν_k + λ·ν),   Σ_k = (1−γ)·C_k + γ·tr(C_k)/d·I.
-
-    With `standardize`, the second step works on features divided by their pooled within-class
-    standard deviations, so units do not matter. Without it, this is the paper's rule.
+    It is `LinearShrinkage` without a ridge: each covariance is blended with the pooled one, and
+    shrunk toward a multiple of the identity. With `standardize`, the features' units do not matter.
+    Without it, this is the paper's rule.
     """
 
     pooling: ArrayLike

@@ -11,14 +11,14 @@ from jax import Array, lax
 
 from gdajax._base.chunks import one_ahead
 from gdajax._base.faults import on_need
-from gdajax._base.pytree import pytree, static
+from gdajax._base.pytree import jit_with, pytree, static
 from gdajax._base.rows import Chunk, NeedsDouble, Rows
 from gdajax._kernels.arithmetic import divide, matmul
 from gdajax._kernels.devices import Axes, row_axes, varying_like
 from gdajax._kernels.loops import cached_chunks
 from gdajax._kernels.roots import Guide, Tally, add_rows, joined_across
+from gdajax.covariance import by_group
 from gdajax.covariance.full import RootCovariance
-from gdajax.covariance.moments import by_group
 from gdajax.fitting.stats import Stats, least_chunk_bytes
 from gdajax.kinds.residuals import residuals_of
 
@@ -47,7 +47,7 @@ def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
     return tally
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with(2)
 def _tally(stats: Stats, chunk: Chunk, axis_name: Hashable | None) -> tuple[Guide, Tally]:
     stats, chunk = lax.stop_gradient((stats, chunk))
     guide = Guide.of(stats.covariance.entries)

@@ -16,16 +16,15 @@ from gdajax._base.checks import check_flag, check_memory
 from gdajax._base.chunks import one_ahead
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.pytree import is_traced, jit, pytree, static
+from gdajax._base.pytree import is_traced, jit, jit_with, pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide, nan_if, short_sum, weighted_sum
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.devices import Axes, from_first
 from gdajax._kernels.loops import batched_in_cache, fold_segments
 from gdajax._kernels.moments import class_moments, exact_total
-from gdajax.covariance import StoredCovariance
+from gdajax.covariance import Moments, StoredCovariance, by_group
 from gdajax.covariance.dependence import SEPARATING_SCALE
-from gdajax.covariance.moments import Moments, by_group
 from gdajax.fitting.ranges import check_digits, out_of_range
 from gdajax.kinds import KindLike, kind_of, structure_of
 from gdajax.kinds.low_rank import SMALLER_MODELS
@@ -162,26 +161,26 @@ def summarize_rows(
     return total
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@jit_with(1, 2, 3)
 def _summarize_chunk(
     chunk: Chunk, kind: KindLike, shared: bool, axis_name: Hashable | None
 ) -> Stats:
     def of_rows(origin: Origin | None, rows: Any) -> Stats:
         return _summarize_at_once(replace(chunk.with_rows(rows), origin=origin), kind, shared)
 
-    def in_segments(own: Chunk) -> Stats:
+    def in_segments(own: Chunk) -> Any:
         if own.repeats is not None:
             return _summarize_at_once(own, kind, shared)
         width, converts = own.x.shape[1], own.x.dtype != float_type(own.x)
         least = MERGE_MARGIN * kind_of(kind).stats_size(own, shared) // width
         return fold_segments(of_rows, _merge, own.origin, own.rows, width, least, converts)
 
-    def local(_: None, own: Chunk, axes: Axes) -> Stats:
+    def local(_: None, own: Chunk, axes: Axes) -> Any:
         if axes:
             return merge_across(in_segments(own), axes)
         return batched_in_cache(in_segments, own.x.size * own.num_classes)(own)
 
-    stats = chunk.on_devices(local, None)
+    stats: Stats = chunk.on_devices(local, None)
     return stats if axis_name is None else merge_across(stats, axis_name)
 
 

@@ -9,16 +9,14 @@ from gdajax._base.faults import if_needed
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import repeated
 from gdajax._kernels.devices import gathered
-from gdajax.covariance.base import Covariance, Factor
-from gdajax.covariance.moments import Moments
-from gdajax.covariance.support import Support
+from gdajax.covariance import Covariance, Factor, Moments, Support
 from gdajax.fitting.record import sample_behind
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.repair import Shares, shrunk, without_constants
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import KindLike, kind_of
 from gdajax.kinds.base import Route
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 
 
 @pytree

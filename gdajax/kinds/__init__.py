@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from gdajax.covariance.base import StoredCovariance
+from gdajax.covariance import StoredCovariance
 from gdajax.kinds.base import FEATURES, Kind, Statistics
 from gdajax.kinds.low_rank import USAGE
 from gdajax.kinds.plain import Plain, Spherical

@@ -8,10 +8,8 @@ from jax import Array
 
 from gdajax._base.origin import Origin
 from gdajax._base.rows import Chunk, Rows
-from gdajax.covariance.base import Covariance, StoredCovariance
+from gdajax.covariance import Covariance, FullCovariance, Moments, StoredCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
-from gdajax.covariance.full import FullCovariance
-from gdajax.covariance.moments import Moments
 from gdajax.covariance.spherical import SphericalCovariance
 
 Route: TypeAlias = Callable[[Origin, Moments], Covariance]

@@ -16,7 +16,7 @@ from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt
 from gdajax._kernels.spectral import eigenpairs, principal_axes
-from gdajax.covariance.base import Covariance
+from gdajax.covariance import Covariance
 from gdajax.covariance.moments import Moments, standardised_trace
 from gdajax.covariance.woodbury import WoodburyCovariance
 from gdajax.kinds.base import Kind, Route
@@ -103,10 +103,8 @@ def _class_members(rows: Rows, shared: bool) -> np.ndarray[Any, Any] | None:
         return None
     with np.errstate(invalid="ignore"):
         labels = np.clip(np.asarray(rows.y).astype(np.int64), 0, rows.num_classes - 1)
-    counts, order = (
-        np.bincount(labels, minlength=rows.num_classes),
-        np.argsort(labels, kind="stable"),
-    )
+    counts = np.bincount(labels, minlength=rows.num_classes)
+    order = np.argsort(labels, kind="stable")
     # Rounding the length up lets similar data sets share a compilation.
     places = np.arange(-(-counts.max() // 16) * 16)[None] < counts[:, None]
     members = np.full(places.shape, -1, np.int32)

@@ -9,8 +9,7 @@ from gdajax._base.checks import check_memory
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree
 from gdajax._base.rows import Chunk, Rows
-from gdajax.covariance.base import Covariance
-from gdajax.covariance.moments import Moments
+from gdajax.covariance import Covariance, Moments
 from gdajax.covariance.woodbury import WoodburyCovariance
 from gdajax.kinds.base import FEATURES, Kind, Route, Statistics
 from gdajax.kinds.low_rank import SMALLER_MODELS

@@ -9,7 +9,7 @@ from gdajax._base.origin import Origin
 from gdajax._base.rows import Chunk
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.by_class import indicators
-from gdajax.covariance.moments import Moments
+from gdajax.covariance import Moments
 
 
 class Residuals(NamedTuple):
@@ -41,9 +41,8 @@ def weighted_residuals(chunk: Chunk, origin: Origin, moments: Moments) -> Residu
     flat = jnp.broadcast_to(spread == 0, residuals.values.shape)
     noise = lax.stop_gradient(jnp.where(flat, residuals.values, 0))
     divisors = moments.by_group(moments.divisors)[0 if moments.shared else residuals.labels]
-    return Residuals(
-        residuals.values - noise, residuals.labels, divide(residuals.weights, divisors)
-    )
+    weights = divide(residuals.weights, divisors)
+    return Residuals(residuals.values - noise, residuals.labels, weights)
 
 
 def group_weights(residuals: Residuals, moments: Moments) -> Array:

@@ -1,6 +1,6 @@
 """Posterior sampling with NumPyro, for priors that are not conjugate. Needs the `numpyro` extra."""
 
-from gdajax._base.extras import require
+from gdajax._base.checks import require
 
 require("numpyro", "numpyro")
 
@@ -13,17 +13,13 @@ from gdajax.mcmc.priors import LKJ, Hierarchical, InverseWishart, Prior  # noqa:
 from gdajax.mcmc.sampling import sample, sample_mixture  # noqa: E402
 
 __all__ = [
-    "LKJ",
-    "ConvergenceWarning",
-    "Hierarchical",
-    "Info",
-    "InverseWishart",
     "Prior",
+    "LKJ",
+    "InverseWishart",
+    "Hierarchical",
     "gaussian_model",
     "mixture_model",
-    "pointwise_log_likelihood",
     "replay",
-    "sample",
-    "sample_mixture",
-    "to_arviz",
 ]
+__all__ += ["sample", "sample_mixture", "Info", "ConvergenceWarning"]
+__all__ += ["pointwise_log_likelihood", "to_arviz"]

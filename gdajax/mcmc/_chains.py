@@ -18,7 +18,7 @@ from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
 from gdajax._base.checks import PROPER_SHARE, check_count, check_flag, check_memory
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.mcmc.diagnostics import Info, convergence, warn_if_poor
 
@@ -122,7 +122,7 @@ def _starts(key: Array, problem: Any, count: int) -> Array:
     return points if problem.whiten else jax.vmap(plain)(points)
 
 
-@jax.jit
+@jit
 def _energy(problem: Problem, scales: Array | None, point: Array) -> Array:
     free = _unravel(problem, point if scales is None else point * scales)
     energy: Array = potential_energy(problem, (), {}, free)
@@ -157,7 +157,7 @@ def _record(state: Any) -> dict[str, Array]:
     return {name: getattr(state, name) for name in names}
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit_with(3)
 def _begin(key: Array, problem: Problem, target: Array, settings: Settings) -> Chains:
     keys = jax.random.split(key, 1 + settings.num_chains)
     points, chain_keys = _starts(keys[0], problem, settings.num_chains), keys[1:]
@@ -184,16 +184,15 @@ def _advance(
         state = jax.vmap(lambda state: kernel.sample(state, (), {}))(chains.state)
         # Warm-up writes to the first place, which the first draw then takes.
         place = jnp.maximum(index - settings.num_warmup, 0)
-        history = jax.tree.map(
-            lambda all, one: all.at[place].set(one), chains.history, _record(state)
-        )
+        new = _record(state)
+        history = jax.tree.map(lambda past, one: past.at[place].set(one), chains.history, new)
         return Chains(state, chains.scales, history)
 
     advanced: Chains = lax.fori_loop(start, stop, step, chains)
     return advanced
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jit_with(2, 3)
 def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) -> tuple[Any, Info]:
     history = {name: value.swapaxes(0, 1) for name, value in chains.history.items()}
 

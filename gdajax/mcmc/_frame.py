@@ -3,7 +3,6 @@
 All of this is worked out once, before any gradient.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -14,31 +13,22 @@ from jaxtyping import Float
 
 from gdajax import bayes
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.pytree import is_traced, jit_with, pytree, static
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, matmul, nan_if, with_gradient_of
 from gdajax._kernels.cholesky import least_share
 from gdajax.bayes.priors import pooled_variances
 from gdajax.bayes.updating import posterior_of
-from gdajax.covariance import Factor, StoredCovariance, Support
-from gdajax.covariance.diagonal import DiagonalFactor
-from gdajax.covariance.full import FullFactor
+from gdajax.covariance import DiagonalFactor, Factor, FullFactor, StoredCovariance, Support
 from gdajax.fitting.sharpening import Source, source_of
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import KindLike, kind_of
 from gdajax.mcmc import _blocks as blocks
+from gdajax.mcmc import priors
 from gdajax.mcmc._blocks import Blocks, Live
-from gdajax.mcmc.priors import (
-    LKJ,
-    LKJ_CONCENTRATION,
-    AnyPrior,
-    InverseWishart,
-    Prior,
-    conjugate_part,
-)
 
 # LKJ(2) has the correlations of an inverse-Wishart whose predictive has this `df`.
-REFERENCE_DF = 2 * LKJ_CONCENTRATION
+REFERENCE_DF = 2 * priors.LKJ_CONCENTRATION
 REFERENCE_STEPS = 4
 
 
@@ -101,7 +91,7 @@ class Frame:
 
 def frame_of(
     stats: Stats,
-    prior: AnyPrior,
+    prior: priors.AnyPrior,
     check_rows: Callable[[], None],
     rows: Rows | None = None,
     groups: int | None = None,
@@ -111,13 +101,13 @@ def frame_of(
     `rows` are those behind the statistics, if at hand. With `groups`, runs of classes are pooled
     into that many covariances.
     """
-    posterior = posterior_of(stats, conjugate_part(prior), None, check_rows, rows)
-    own = prior.covariances if isinstance(prior, Prior) else None
-    learned = own is not None and not isinstance(own, InverseWishart)
+    posterior = posterior_of(stats, priors.conjugate_part(prior), None, check_rows, rows)
+    own = prior.covariances if isinstance(prior, priors.Prior) else None
+    learned = own is not None and not isinstance(own, priors.InverseWishart)
     eta = None
-    if isinstance(own, LKJ) and stats.covariance.correlated and groups is None:
-        given = LKJ_CONCENTRATION if own.correlations is None else own.correlations
-        eta = getattr(given, "concentration", LKJ_CONCENTRATION)
+    if isinstance(own, priors.LKJ) and stats.covariance.correlated and groups is None:
+        given = priors.LKJ_CONCENTRATION if own.correlations is None else own.correlations
+        eta = getattr(given, "concentration", priors.LKJ_CONCENTRATION)
     groups = len(stats.covariance.entries) if groups is None else groups
     source = source_of(stats, rows, None, traced=is_traced(posterior))
     frame: Frame
@@ -175,7 +165,7 @@ def _improper(
     return improper
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@jit_with(3, 4, 5)
 def _frame(
     posterior: bayes.Posterior,
     source: Source,

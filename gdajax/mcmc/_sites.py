@@ -16,17 +16,9 @@ from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import matmul
 from gdajax.mcmc import _blocks as blocks
+from gdajax.mcmc import priors
 from gdajax.mcmc._blocks import Blocks
 from gdajax.mcmc._frame import Frame, Wishart
-from gdajax.mcmc.priors import (
-    LKJ,
-    LKJ_CONCENTRATION,
-    AnyPrior,
-    Distribution,
-    Hierarchical,
-    Prior,
-    spread_over,
-)
 
 
 class Gaussians(NamedTuple):
@@ -42,14 +34,14 @@ class Gaussians(NamedTuple):
     """s, under a hierarchical prior."""
 
 
-def _sample(name: str, distribution: Distribution, shape: tuple[int, ...]) -> Array:
-    value: Array = numpyro.sample(f"raw_{name}", spread_over(distribution, shape, name))
+def _sample(name: str, distribution: priors.Distribution, shape: tuple[int, ...]) -> Array:
+    value: Array = numpyro.sample(f"raw_{name}", priors.spread_over(distribution, shape, name))
     return value
 
 
-def _score(name: str, distribution: Distribution, value: Array) -> Array:
+def _score(name: str, distribution: priors.Distribution, value: Array) -> Array:
     numpyro.deterministic(f"raw_{name}", value)
-    log_density: Array = spread_over(distribution, value.shape, name).log_prob(value)
+    log_density: Array = priors.spread_over(distribution, value.shape, name).log_prob(value)
     return log_density
 
 
@@ -59,7 +51,7 @@ def _noise(name: str, shape: tuple[int, ...]) -> Array:
     return value
 
 
-def _scale_prior(frame: Frame, prior: LKJ, groups: int) -> tuple[Distribution, Array]:
+def _scale_prior(frame: Frame, prior: priors.LKJ, groups: int) -> tuple[priors.Distribution, Array]:
     """The distribution, and one standard unit in its units, in the shape of its site."""
     shape = (groups,) if frame.kind == "spherical" else (groups, len(frame.unit))
     if prior.scales is None:
@@ -67,22 +59,24 @@ def _scale_prior(frame: Frame, prior: LKJ, groups: int) -> tuple[Distribution, A
     return prior.scales, jnp.broadcast_to(frame.unit[: frame.live.size], shape)
 
 
-def _correlation_prior(prior: LKJ, size: int) -> Distribution:
+def _correlation_prior(prior: priors.LKJ, size: int) -> priors.Distribution:
     given = prior.correlations
-    return dist.LKJCholesky(size, LKJ_CONCENTRATION) if given is None else given
+    return dist.LKJCholesky(size, priors.LKJ_CONCENTRATION) if given is None else given
 
 
-def _strength_prior(frame: Frame, prior: Hierarchical) -> tuple[Distribution, Array]:
+def _strength_prior(frame: Frame, prior: priors.Hierarchical) -> tuple[priors.Distribution, Array]:
     typical = jnp.maximum(frame.support.size, 1) / frame.cells
     given = prior.strength
     return dist.LogNormal(jnp.log(typical), 1.5) if given is None else given, typical
 
 
-def _mean_prior(frame: Frame, prior: AnyPrior, lower: Blocks) -> tuple[Distribution, Any, Any]:
+def _mean_prior(
+    frame: Frame, prior: priors.AnyPrior, lower: Blocks
+) -> tuple[priors.Distribution, Any, Any]:
     """The distribution, and the shift and the scale from standard units to its own."""
-    if isinstance(prior, Prior) and prior.means is not None:
+    if isinstance(prior, priors.Prior) and prior.means is not None:
         return prior.means, frame.origin.place(frame.centre[None]), frame.unit[None]
-    if isinstance(prior, Prior):
+    if isinstance(prior, priors.Prior):
         return dist.Normal(0.0, frame.reach), 0.0, 1.0
     lower = jnp.repeat(lower, len(frame.counts) // len(lower), 0)
     lower *= lax.rsqrt(frame.prior_mean_strength)[:, None, None, None]
@@ -97,7 +91,7 @@ def _about(frame: Frame, centre: Blocks, strength: Array) -> Wishart:
     return Wishart(centre * jnp.sqrt(values / (values + 2)), jnp.full_like(frame.df, values + 2))
 
 
-def _sample_lkj(frame: Frame, prior: LKJ, groups: int) -> Blocks:
+def _sample_lkj(frame: Frame, prior: priors.LKJ, groups: int) -> Blocks:
     (count, size), (scale_prior, unit) = frame.live.shape, _scale_prior(frame, prior, groups)
     scales = (_sample("scales", scale_prior, unit.shape) / unit).reshape(groups, count, size, 1)
     if size == 1:
@@ -106,7 +100,7 @@ def _sample_lkj(frame: Frame, prior: LKJ, groups: int) -> Blocks:
     return scales * _sample("correlations", _correlation_prior(prior, size), shape)[:, None]
 
 
-def _score_lkj(frame: Frame, prior: LKJ, lower: Blocks) -> Array:
+def _score_lkj(frame: Frame, prior: priors.LKJ, lower: Blocks) -> Array:
     size, (scale_prior, unit) = lower.shape[-1], _scale_prior(frame, prior, len(lower))
     scales = jnp.sqrt((lower**2).sum(-1))
     total = _score("scales", scale_prior, scales.reshape(unit.shape) * unit)
@@ -127,9 +121,8 @@ def _sample_wishart(frame: Frame, prior: Wishart) -> Blocks:
     root = jnp.broadcast_to(prior.root, shape)
     if shape[-1] == 1:
         return jnp.sqrt(_sample("variances", dist.InverseGamma(df / 2, df / 2 * root**2), shape))
-    wishart = dist.InverseWishartCholesky(
-        prior.df + shape[-1] - 1, scale_tril=(root * jnp.sqrt(df))[:, 0]
-    )
+    scale = (root * jnp.sqrt(df))[:, 0]
+    wishart = dist.InverseWishartCholesky(prior.df + shape[-1] - 1, scale_tril=scale)
     return _sample("cholesky", wishart, (shape[0], *shape[2:]))[:, None]
 
 
@@ -141,12 +134,12 @@ def _score_wishart(frame: Frame, prior: Wishart, whitening: Blocks, lower: Block
     return blocks.wishart_log_density(whitening, prior.root, prior.df, frame.live)
 
 
-def plain_gaussians(frame: Frame, prior: AnyPrior) -> Gaussians:
+def plain_gaussians(frame: Frame, prior: priors.AnyPrior) -> Gaussians:
     """Sample each quantity from its prior."""
-    own, strength = prior.covariances if isinstance(prior, Prior) else None, None
-    if isinstance(own, LKJ):
+    own, strength = prior.covariances if isinstance(prior, priors.Prior) else None, None
+    if isinstance(own, priors.LKJ):
         lower = _sample_lkj(frame, own, len(frame.df))
-    elif isinstance(own, Hierarchical):
+    elif isinstance(own, priors.Hierarchical):
         strength = _sample("strength", _strength_prior(frame, own)[0], ())
         lower = _sample_wishart(frame, _about(frame, _sample_lkj(frame, own.centre, 1), strength))
     else:
@@ -170,7 +163,7 @@ def _triangle(logs: Array, below: Blocks) -> Blocks:
     return blocks.from_diagonal(jnp.exp(logs)) + below
 
 
-def _white_hierarchy(frame: Frame, prior: Hierarchical) -> tuple[Array, Wishart, Array]:
+def _white_hierarchy(frame: Frame, prior: priors.Hierarchical) -> tuple[Array, Wishart, Array]:
     """s, the prior of each Σ_k given s and Σ₀, and the log-density of the two."""
     (strength_prior, typical), noise = _strength_prior(frame, prior), _noise("strength", ())
     strength = typical * jnp.exp(noise)
@@ -184,11 +177,11 @@ def _white_hierarchy(frame: Frame, prior: Hierarchical) -> tuple[Array, Wishart,
     return strength, _about(frame, centre, strength), total
 
 
-def _white_means(frame: Frame, prior: AnyPrior, lower: Blocks) -> tuple[Array, Array]:
+def _white_means(frame: Frame, prior: priors.AnyPrior, lower: Blocks) -> tuple[Array, Array]:
     """μ = m + L·z/√κ, or for a class that its prior must hold, a multiple of z."""
     noise = jnp.where(frame.support.kept[None], _noise("means", frame.means.shape), 0)
     strength = frame.counts + frame.prior_mean_strength
-    follows = frame.counts >= 1 if isinstance(prior, Prior) else strength > 0
+    follows = frame.counts >= 1 if isinstance(prior, priors.Prior) else strength > 0
     strength = jnp.where(follows, strength, 1)[:, None]
     pull = frame.prior_mean_strength[:, None] / strength * (frame.prior_means - frame.means)
     steps = blocks.apply(lower, noise) * lax.rsqrt(strength)
@@ -196,16 +189,15 @@ def _white_means(frame: Frame, prior: AnyPrior, lower: Blocks) -> tuple[Array, A
     followers = follows.reshape(len(lower), -1).sum(1, dtype=lower.dtype)
     jacobian = frame.cells * (followers * jnp.log(blocks.diagonal(lower)).sum((1, 2))).sum()
     mean_prior, shift, unit = _mean_prior(frame, prior, lower)
-    return means, _score("means", mean_prior, shift + unit * means) + jacobian + (
-        noise**2
-    ).sum() / 2
+    log_density = _score("means", mean_prior, shift + unit * means)
+    return means, log_density + jacobian + (noise**2).sum() / 2
 
 
-def whitened_gaussians(frame: Frame, prior: AnyPrior) -> Gaussians:
+def whitened_gaussians(frame: Frame, prior: priors.AnyPrior) -> Gaussians:
     """Sample coordinates in which a conjugate posterior would be nearly standard normal."""
-    own = prior.covariances if isinstance(prior, Prior) else None
+    own = prior.covariances if isinstance(prior, priors.Prior) else None
     strength, wishart = None, frame.prior_covariances
-    if isinstance(own, Hierarchical):
+    if isinstance(own, priors.Hierarchical):
         # The reference follows s and Σ₀, which leaves no funnel as the classes draw together.
         strength, wishart, total = _white_hierarchy(frame, own)
         seen = frame.cells * frame.rows
@@ -222,7 +214,7 @@ def whitened_gaussians(frame: Frame, prior: AnyPrior) -> Gaussians:
         logs, below, total = _white_triangle("covariances", frame, frame.df)
     whitening = blocks.product(_triangle(logs, below), frame.whitening)
     lower = blocks.inverse(whitening)
-    if isinstance(own, LKJ):
+    if isinstance(own, priors.LKJ):
         total += _score_lkj(frame, own, lower)
     else:
         total += _score_wishart(frame, wishart, whitening, lower)
@@ -243,7 +235,9 @@ def log_likelihood(frame: Frame, drawn: Gaussians) -> Array:
     return frame.cells * (frame.rows * terms).sum() - (frame.counts[:, None] * gaps**2).sum() / 2
 
 
-def shares(name: str, prior: Distribution, counts: Array, whiten: bool) -> tuple[Array, Array]:
+def shares(
+    name: str, prior: priors.Distribution, counts: Array, whiten: bool
+) -> tuple[Array, Array]:
     """Probabilities in the shape of `counts`, `(..., K)`, and the log-likelihood of those counts.
 
     That is measured from its value at (counts + 1)/(n + K), as the Gaussians' is.

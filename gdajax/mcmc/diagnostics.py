@@ -11,7 +11,7 @@ from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float, Int
 
 from gdajax._base.faults import warn
-from gdajax._base.pytree import is_traced, pytree
+from gdajax._base.pytree import is_traced, jit, pytree
 from gdajax.em import ConvergenceWarning
 
 MOST_R_HAT = 1.01
@@ -125,13 +125,12 @@ def _ess(chains: Float[Array, "q c n"]) -> Array:
     time = 2 * lax.cummin(jnp.maximum(pairs, 0), 1).sum(1) - 1
     # The even lag of the first pair that is left out still counts, if it is positive.
     ended = pairs <= 0
-    time += jnp.where(
-        ended.any(1), jnp.maximum(rho[jnp.arange(len(rho)), 2 * ended.argmax(1)], 0), 0
-    )
+    left_out = rho[jnp.arange(len(rho)), 2 * ended.argmax(1)]
+    time += jnp.where(ended.any(1), jnp.maximum(left_out, 0), 0)
     return count * length / jnp.maximum(time, 1 / float(np.log10(count * length)))
 
 
-@jax.jit
+@jit
 def convergence(draws: Float[Array, "chain draw q"]) -> tuple[Array, Array]:
     """R-hat and the bulk effective sample size `(q,)`; NaN for a quantity that never changes."""
     half = draws.shape[1] // 2

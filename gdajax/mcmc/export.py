@@ -1,6 +1,5 @@
 """Draws for ArviZ: pointwise log-likelihoods, and the conversion."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,16 +9,14 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data
-from gdajax._base.checks import check_flag, check_memory
-from gdajax._base.extras import require
+from gdajax._base.checks import check_flag, check_memory, require
+from gdajax._base.pytree import jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.bayes.averaging import Ensemble, ensemble_of
 from gdajax.mcmc.diagnostics import Info
 from gdajax.mcmc.read_outs import read_outs
-from gdajax.models.base import Model
+from gdajax.models import Mixture, Model, Params
 from gdajax.models.discriminant import discriminants
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
 from gdajax.scoring.evaluation import query_rows
 
 
@@ -31,21 +28,17 @@ def pointwise_log_likelihood(
     With `conditional`, it is log p(y_i | x_i, θ), which scores the classification alone.
     """
     ensemble, batch = ensemble_of(draws), draws.origin.high.shape[:-1]
-    rows = Rows.of(query_rows(draws, x), y, None, draws.num_classes)
-    if rows.y.ndim != 1:
-        raise ValueError(f"y must be labels (n,), not of shape {rows.y.shape}.")
+    rows = Rows.of(query_rows(draws, x), y, None, draws.num_classes).labelled()
     size = int(np.prod(batch)) * len(rows.x)
     check_memory(f"{size:,} log-likelihoods", size // 2, rows.dtype, "Pass fewer rows or draws.")
     rows.check_values()
-    labels, conditional = (
-        class_numbers(rows.y, rows.num_classes),
-        check_flag(conditional, "conditional"),
-    )
+    labels = class_numbers(rows.y, rows.num_classes)
+    conditional = check_flag(conditional, "conditional")
     logs: Array = _pointwise(ensemble, ensemble.origin.centre(rows.x), labels, conditional)
     return logs.reshape(*batch, len(rows.x))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit_with(3)
 def _pointwise(ensemble: Ensemble, x: Array, labels: Array, conditional: bool) -> Array:
     def one(member: Model) -> Array:
         rows = member.origin.rebase(x, ensemble.origin)
@@ -103,10 +96,8 @@ def to_arviz(
         if info.strength is not None:
             posterior["strength"] = info.strength
     if x is not None:
-        groups["log_likelihood"], dims["rows"] = (
-            {"rows": pointwise_log_likelihood(draws, x, y)},
-            ["row"],
-        )
+        groups["log_likelihood"] = {"rows": pointwise_log_likelihood(draws, x, y)}
+        dims["rows"] = ["row"]
     names = list(draws.origin.names or range(draws.num_features))
     labels = {"coords": {"feature": names, "other_feature": names}, "dims": dims}
     groups = jax.device_get(groups)

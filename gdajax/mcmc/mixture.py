@@ -1,6 +1,5 @@
 """The NumPyro model of a classifier whose classes are mixtures of Gaussians."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -10,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, on_host
 from gdajax._base.checks import POSITIVE
-from gdajax._base.pytree import pytree, static
+from gdajax._base.pytree import jit_with, pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.blocks import block_rows, class_totals, in_blocks
@@ -25,17 +23,9 @@ from gdajax.em.fitting import component_places
 from gdajax.fitting.stats import summarize_rows
 from gdajax.mcmc import _blocks as blocks
 from gdajax.mcmc import _sites as sites
+from gdajax.mcmc import models
 from gdajax.mcmc._blocks import Blocks
 from gdajax.mcmc._frame import Frame, frame_of
-from gdajax.mcmc.models import (
-    as_params,
-    at_once,
-    check_shares,
-    choose_coordinates,
-    class_shares,
-    gaussians,
-    record,
-)
 from gdajax.mcmc.priors import (
     AnyPrior,
     Distribution,
@@ -46,10 +36,9 @@ from gdajax.mcmc.priors import (
     sampled_part,
 )
 from gdajax.mcmc.read_outs import invariants
-from gdajax.models.base import check_model
-from gdajax.models.mixture import Mixture, Sharing
+from gdajax.models import Mixture, Sharing, check_model
 from gdajax.scoring.evaluation import query_rows
-from gdajax.scoring.mixtures import responsibilities
+from gdajax.scoring.scores import responsibilities
 
 # A flatter Dirichlet lets components empty, and an empty one is a funnel for the sampler.
 MIXING_CONCENTRATION = 4.0
@@ -86,9 +75,8 @@ class Layout(NamedTuple):
     def by_class(self, values: Array) -> Array:
         """Values of the covariances, `(G, ...)`, as `(K, M or 1, ...)`."""
         values = values if self.shared else self.by_place(values)
-        values = values.reshape(
-            1 if self.shared is True else len(self.sizes), -1, *values.shape[1:]
-        )
+        groups = 1 if self.shared is True else len(self.sizes)
+        values = values.reshape(groups, -1, *values.shape[1:])
         return jnp.broadcast_to(values, (len(self.sizes), *values.shape[1:]))
 
 
@@ -120,7 +108,7 @@ class Observations:
         return jax.nn.logsumexp(scores, 1) - self.baseline
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with(2)
 def _own_shares(shares: Float[Array, "n k m"], y: Array, layout: Layout) -> Float[Array, "n c"]:
     """Each row's responsibilities over all the sampled Gaussians; NaN if its label is bad."""
     labels = class_numbers(y, len(layout.sizes))[:, None]
@@ -128,11 +116,10 @@ def _own_shares(shares: Float[Array, "n k m"], y: Array, layout: Layout) -> Floa
     return jnp.where(labels < 0, jnp.nan, own.reshape(len(y), -1)[:, layout.sampled])
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit_with(2)
 def _observations(chunk: Chunk, frame: Frame, layout: Layout) -> Observations:
-    (labels, weights, _), places = chunk.memberships(), layout.places
-    assert labels is not None
-    weights = jnp.ones(len(labels)) if weights is None else weights.astype(frame.unit.dtype)
+    (labels, weights), places = chunk.labels_and_weights(), layout.places
+    weights = weights.astype(frame.unit.dtype)
     counts = jnp.where(places, layout.by_place(frame.counts).reshape(places.shape), 0)
     means = layout.by_place(frame.means).reshape(*places.shape, -1)
     centres = (divide(counts, counts.sum(1, keepdims=True))[..., None] * means).sum(1)
@@ -172,9 +159,7 @@ def labelled_rows(
     x: Data, y: Data, weights: Data | None, num_classes: int | None, num_components: Any
 ) -> tuple[Rows, tuple[int, ...]]:
     """The rows with their shapes checked, and the number of components of each class."""
-    rows = Rows.of(x, y, weights, num_classes)
-    if rows.y.ndim != 1:
-        raise ValueError(f"The mixture model takes labels y (n,), not of shape {rows.y.shape}.")
+    rows = Rows.of(x, y, weights, num_classes).labelled()
     return rows, tuple(component_places(num_components, rows.num_classes).sum(1).tolist())
 
 
@@ -213,8 +198,11 @@ class MixtureClassifier:
         divided = replace(rows, y=shares, num_classes=shares.shape[1])
         stats = summarize_rows(divided, start.kind, start.shared is True)
         frame = frame_of(stats, checked, rows.check_values, divided, layout.groups)
-        frame, whiten = choose_coordinates(frame, checked, whiten)
-        seen, known = _observations(chunk, frame, layout), check_shares(class_prior, len(sizes))
+        frame, whiten = models.choose_coordinates(frame, checked, whiten)
+        seen, known = (
+            _observations(chunk, frame, layout),
+            models.check_shares(class_prior, len(sizes)),
+        )
         return cls(frame, seen, sampled_part(checked), known, mixing_prior, layout, whiten)
 
     def _mixing(self) -> Float[Array, "k m"]:
@@ -231,8 +219,10 @@ class MixtureClassifier:
 
     def __call__(self) -> Mixture:
         frame, seen, layout, counts = self.frame, self.seen, self.layout, self.seen.class_counts
-        drawn, mixing = gaussians(frame, self.prior, self.whiten), self._mixing()
-        shares, labels = class_shares(self.class_prior, jnp.ones_like(counts), counts, self.whiten)
+        drawn, mixing = models.gaussians(frame, self.prior, self.whiten), self._mixing()
+        shares, labels = models.class_shares(
+            self.class_prior, jnp.ones_like(counts), counts, self.whiten
+        )
         logs = seen.log_densities(layout, frame.cells, drawn.means, drawn.whitening, mixing)
         numpyro.factor("likelihood", (seen.weights * logs).sum() + labels)
         if not layout.shared:
@@ -242,7 +232,7 @@ class MixtureClassifier:
             means, whitening = layout.by_place(drawn.means), layout.by_place(drawn.whitening)
             drawn = drawn._replace(means=means, whitening=whitening)
         joint = (shares[:, None] * mixing).ravel()
-        components = as_params(frame, drawn, joint, layout.shared is True)
+        components = models.as_params(frame, drawn, joint, layout.shared is True)
         bad = jnp.isnan(components.class_prior).any()
         return Mixture(components, *nan_if(bad, (mixing, shares)), layout.shared)
 
@@ -297,11 +287,11 @@ def mixture_model(
         (1, 2, 1)
     """
     check_model(start, Mixture)
-    with at_once(x, y, start, weights, conjugate_part(prior)):
+    with models.at_once(x, y, start, weights, conjugate_part(prior)):
         ordered = query_rows(start, x)
         rows, sizes = labelled_rows(ordered, y, weights, start.num_classes, num_components)
         rows = replace(rows, names=start.origin.names)
         problem = MixtureClassifier.of(rows, start, sizes, prior, class_prior, mixing_prior, whiten)
     model = problem()
-    record(model)
+    models.record(model)
     return model

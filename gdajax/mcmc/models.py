@@ -20,19 +20,10 @@ from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax.fitting.stats import Stats
 from gdajax.mcmc import _sites as sites
+from gdajax.mcmc import priors
 from gdajax.mcmc._frame import Frame, frame_of
-from gdajax.mcmc.priors import (
-    AnyPrior,
-    Distribution,
-    check_prior,
-    conjugate_part,
-    is_distribution,
-    is_unbounded,
-    sampled_part,
-)
 from gdajax.mcmc.read_outs import read_outs
-from gdajax.models.base import normalise_prior
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, normalise_prior
 
 T = TypeVar("T")
 
@@ -42,10 +33,12 @@ def at_once(*arguments: Any) -> Any:
     return contextlib.nullcontext() if is_traced(arguments) else jax.ensure_compile_time_eval()
 
 
-def choose_coordinates(frame: Frame, prior: AnyPrior, whiten: bool | None) -> tuple[Frame, bool]:
+def choose_coordinates(
+    frame: Frame, prior: priors.AnyPrior, whiten: bool | None
+) -> tuple[Frame, bool]:
     """Whether to whiten; with None, wherever the prior allows. Plain ones cannot drop columns."""
-    whiten = is_unbounded(prior) if whiten is None else check_flag(whiten, "whiten")
-    if whiten and not is_unbounded(prior):
+    whiten = priors.is_unbounded(prior) if whiten is None else check_flag(whiten, "whiten")
+    if whiten and not priors.is_unbounded(prior):
         raise ValueError("A prior with a bounded support needs whiten=False.")
     if whiten:
         return frame, True
@@ -59,22 +52,22 @@ def choose_coordinates(frame: Frame, prior: AnyPrior, whiten: bool | None) -> tu
     return frame, False
 
 
-def check_shares(class_prior: Data | Distribution | None, num_classes: int) -> Any:
+def check_shares(class_prior: Data | priors.Distribution | None, num_classes: int) -> Any:
     """A distribution as it is, or known class probabilities as a checked array."""
-    if is_distribution(class_prior):
+    if priors.is_distribution(class_prior):
         return class_prior
     return check_class_prior(class_prior, num_classes)
 
 
 def class_shares(given: Any, default: Array, counts: Array, whiten: bool) -> tuple[Array, Array]:
     """The class probabilities, known or sampled, and the log-likelihood of the labels."""
-    if given is None or is_distribution(given):
+    if given is None or priors.is_distribution(given):
         prior = dist.Dirichlet(default) if given is None else given
         return sites.shares("class_prior", prior, counts, whiten)
     return normalise_prior(given, jnp.ones_like(counts, bool), counts.dtype), jnp.zeros(())
 
 
-def gaussians(frame: Frame, prior: AnyPrior, whiten: bool) -> sites.Gaussians:
+def gaussians(frame: Frame, prior: priors.AnyPrior, whiten: bool) -> sites.Gaussians:
     """Sample the means and covariances."""
     return (sites.whitened_gaussians if whiten else sites.plain_gaussians)(frame, prior)
 
@@ -84,9 +77,8 @@ def as_params(frame: Frame, drawn: sites.Gaussians, class_prior: Array, shared: 
     whitening, count = drawn.whitening, len(frame.counts)
     whitening = whitening if shared else jnp.repeat(whitening, count // len(whitening), 0)
     parts = frame.offsets(drawn.means), frame.factor(whitening), class_prior
-    params = Params.assemble(
-        frame.origin, *nan_if(jnp.isnan(frame.unit).any(), parts), frame.kind, shared
-    )
+    parts = nan_if(jnp.isnan(frame.unit).any(), parts)
+    params = Params.assemble(frame.origin, *parts, frame.kind, shared)
     if drawn.strength is None:
         return params
     pooling = divide(drawn.strength, drawn.strength + frame.rows)
@@ -98,7 +90,7 @@ class Classifier:
     """`gaussian_model` with its statistics prepared, as the sampler runs it."""
 
     frame: Frame
-    prior: AnyPrior
+    prior: priors.AnyPrior
     class_prior: Any
     shared: bool = static()
     whiten: bool = static()
@@ -107,18 +99,18 @@ class Classifier:
     def of(
         cls,
         stats: Stats,
-        prior: AnyPrior | None,
-        class_prior: Data | Distribution | None,
+        prior: priors.AnyPrior | None,
+        class_prior: Data | priors.Distribution | None,
         whiten: bool | None,
         rows: Rows | None = None,
     ) -> Self:
         if not isinstance(stats, Stats) or stats.offsets.ndim != 2:
             raise TypeError(f"The model reads one Stats from summarize(x, y), not {stats!r}.")
-        prior = check_prior(prior, stats.shared, class_prior=class_prior)
+        prior = priors.check_prior(prior, stats.shared, class_prior=class_prior)
         frame = frame_of(stats, prior, rows.check_values if rows else lambda: None, rows)
         frame, whiten = choose_coordinates(frame, prior, whiten)
         shares = check_shares(class_prior, len(frame.counts))
-        return cls(frame, sampled_part(prior), shares, stats.shared, whiten)
+        return cls(frame, priors.sampled_part(prior), shares, stats.shared, whiten)
 
     def __call__(self) -> Params:
         frame = self.frame
@@ -145,8 +137,8 @@ class Classifier:
 def gaussian_model(
     stats: Stats,
     *,
-    prior: AnyPrior | None = None,
-    class_prior: Data | Distribution | None = None,
+    prior: priors.AnyPrior | None = None,
+    class_prior: Data | priors.Distribution | None = None,
     whiten: bool = False,
 ) -> Params:
     """The NumPyro model of a Gaussian classifier of the kind of `stats`. It returns the draw.
@@ -170,7 +162,7 @@ def gaussian_model(
         >>> jax.eval_shape(lambda: handlers.seed(gaussian_model, 0)(stats))
         Params(2 classes, 1 features, covariance='full', shared=False, float32)
     """
-    with at_once(stats, conjugate_part(prior)):
+    with at_once(stats, priors.conjugate_part(prior)):
         classifier = Classifier.of(stats, prior, class_prior, whiten)
     params = classifier()
     record(params)

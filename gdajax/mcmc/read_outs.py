@@ -1,13 +1,12 @@
 """The named quantities of a draw, for NumPyro's trace, the diagnostics and ArviZ."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gdajax._base.pytree import jit
 from gdajax._kernels.arithmetic import inverse_sqrt
 from gdajax.kinds import structure_of
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
+from gdajax.models import Mixture, Params
 
 
 def invariants(model: Mixture, *, centred: bool = False) -> dict[str, Array]:
@@ -26,7 +25,7 @@ def invariants(model: Mixture, *, centred: bool = False) -> dict[str, Array]:
     }
 
 
-@jax.jit
+@jit
 def read_outs(model: Params | Mixture) -> dict[str, Array]:
     """The parameters in the units of the data, with any batch axes."""
     values = {"means": model.means, "class_prior": model.class_prior}

@@ -14,19 +14,12 @@ from gdajax.em import CollapseWarning, ConvergenceWarning, fit_mixture
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.kinds import KindLike
+from gdajax.mcmc import mixture
 from gdajax.mcmc._chains import Settings, check_options, run
 from gdajax.mcmc.diagnostics import Info
-from gdajax.mcmc.mixture import (
-    MIXING_CONCENTRATION,
-    Layout,
-    MixtureClassifier,
-    check_mixture_priors,
-    labelled_rows,
-)
 from gdajax.mcmc.models import Classifier
 from gdajax.mcmc.priors import AnyPrior, Distribution, Prior
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture, Sharing
+from gdajax.models import Mixture, Params, Sharing
 
 
 def sample(
@@ -114,7 +107,7 @@ def sample_mixture(
     covariance: KindLike = "full",
     shared: Sharing = False,
     class_prior: Data | Distribution | None = None,
-    mixing_prior: Data | Distribution = MIXING_CONCENTRATION,
+    mixing_prior: Data | Distribution = mixture.MIXING_CONCENTRATION,
     weights: Data | None = None,
     init: Mixture | Data | None = None,
     num_warmup: int = 500,
@@ -145,8 +138,8 @@ def sample_mixture(
     settings = Settings.of(num_warmup, num_draws, num_chains, max_tree_depth)
     check_options(target_accept_prob, progress_bar)
     family_of(covariance)
-    rows, sizes = labelled_rows(x, y, weights, num_classes, num_components)
-    check_mixture_priors(prior, class_prior, mixing_prior, Layout(sizes, shared))
+    rows, sizes = mixture.labelled_rows(x, y, weights, num_classes, num_components)
+    mixture.check_mixture_priors(prior, class_prior, mixing_prior, mixture.Layout(sizes, shared))
     start_key, chain_key = jax.random.split(key)
     with warnings.catch_warnings():
         # The fit is only a start, and the priors rule out what these warn of.
@@ -163,5 +156,7 @@ def sample_mixture(
             weights=weights,
             init=init,
         )
-    problem = MixtureClassifier.of(rows, start, sizes, prior, class_prior, mixing_prior, whiten)
+    problem = mixture.MixtureClassifier.of(
+        rows, start, sizes, prior, class_prior, mixing_prior, whiten
+    )
     return run(chain_key, problem, settings, target_accept_prob, progress_bar, rows.dtype)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from gdajax._base.origin import Origin
 from gdajax._kernels.distances import Polynomial

@@ -1,25 +1,15 @@
 """`Params` from known values."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    Names,
-    aligned,
-    column_names,
-    float_type,
-    numbering,
-    row_labels,
-)
+from gdajax._base.arrays import AnyArray, Data, aligned, float_type
 from gdajax._base.checks import check_class_prior, check_flag, check_representable
 from gdajax._base.faults import Faults
+from gdajax._base.frames import Names, column_names, numbering, row_labels
 from gdajax._base.origin import Origin
+from gdajax._base.pytree import jit_with
 from gdajax.kinds import KindLike, kind_of, structure_of
 from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params
@@ -74,9 +64,8 @@ def from_moments(
         variances = covariances.diagonal(0, -2, -1) if axes == 2 else covariances
         check_representable(variances, "A variance", origin.high.dtype)
     params: Params
-    params, faults = _from_moments(
-        origin, origin.centre(means), covariances, prior, covariance, shared
-    )
+    offsets = origin.centre(means)
+    params, faults = _from_moments(origin, offsets, covariances, prior, covariance, shared)
     faults.report()
     return params
 
@@ -87,7 +76,7 @@ def _in_order(covariances: Data, classes: Names, names: Names, axes: int) -> Any
     return aligned(covariances, "covariances", classes, *columns)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jit_with(4, 5)
 def _from_moments(
     origin: Origin,
     offsets: Array,
@@ -98,13 +87,7 @@ def _from_moments(
 ) -> tuple[Params, Faults]:
     (num_classes, width), dtype = offsets.shape, offsets.dtype
     entries = (entries[None] if shared else entries).astype(dtype)
-    covariance = structure_of(kind).of(entries, width)
-    lopsided = ~jnp.isfinite(entries).reshape(len(entries), -1).all(1)
-    if covariance.correlated:
-        sds = jnp.sqrt(jnp.abs(covariance.variances()))
-        slack = 1e-4 * sds[:, :, None] * sds[:, None]
-        lopsided |= (jnp.abs(entries - entries.mT) > slack).any((1, 2))
-        covariance = covariance.of(0.5 * (entries + entries.mT), width)
+    covariance, lopsided = structure_of(kind).of(entries, width).symmetrised()
     factor, inflation = covariance.factor(covariance.whole_support())
     everyone = jnp.ones(num_classes, bool)
     prior = normalise_prior(everyone if class_prior is None else class_prior, everyone, dtype)

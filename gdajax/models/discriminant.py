@@ -25,7 +25,7 @@ from gdajax._kernels.distances import (
     linear_distances,
     linear_polynomial,
 )
-from gdajax.covariance.base import Factor
+from gdajax.covariance import Factor
 from gdajax.models.base import Model, normalise_prior
 
 OFF_SUBSPACE = 1e6

@@ -7,17 +7,15 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from gdajax._base.checks import check_memory
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import is_traced, jit, pytree, static
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Polynomial, Scorer
-from gdajax.covariance import Factor, Support
+from gdajax.covariance import Factor, FullFactor, Support
 from gdajax.covariance.dependence import drop_dependent
-from gdajax.covariance.full import FullFactor
 from gdajax.kinds import KindLike
 from gdajax.models.base import Model, describe
 from gdajax.models.discriminant import Gaussians
@@ -161,9 +159,8 @@ class Params(Model):
             covariance = self.factor.covariance()
             groups = 1 if self.shared else self.num_classes
             pooled = covariance.pooled(jnp.full(groups, 1 / groups, self.offsets.dtype))
-            candidates = replace(
-                support, mask=jnp.where(whole.dependent & observed, 1, support.mask)
-            )
+            mask = jnp.where(whole.dependent & observed, 1, support.mask)
+            candidates = replace(support, mask=mask)
             none = jnp.zeros_like(self.offsets[:1])
             return drop_dependent(pooled, none, candidates, self.origin.rounding())
 

@@ -6,19 +6,11 @@ from typing import Literal, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from gdajax._base.arrays import (
-    Data,
-    aligned,
-    column_names,
-    numbering,
-    on_host,
-    rescaled,
-    row_labels,
-)
-from gdajax._base.checks import check_class_prior
+from gdajax._base.arrays import Data, aligned, on_host
+from gdajax._base.checks import check_class_prior, rescaled
+from gdajax._base.frames import column_names, numbering, row_labels
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, log

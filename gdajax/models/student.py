@@ -6,8 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree

@@ -17,7 +17,7 @@ from gdajax._kernels.tails import ENDLESS, ScaledF
 from gdajax.covariance.moments import standardised_trace
 from gdajax.covariance.woodbury import WoodburyFactor
 from gdajax.kinds import kind_of
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.models.sample import Sample
 
 # With fewer degrees of freedom, a sum of squared t variables is too skewed for any F to fit it.

@@ -12,8 +12,7 @@ from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
 from gdajax._kernels.tails import ScaledF
 from gdajax.kinds import kind_of
-from gdajax.models.base import check_model
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, check_model
 from gdajax.outliers._nulls import (
     FEW,
     Estimate,
@@ -60,9 +59,8 @@ def _tail_probabilities(params: Params, _: None) -> Scorer:
         if kind_of(params.kind).statistics == "diagonal":
             statistics, nulls = _tempered(params, x, squares, null)
         p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
-        return jnp.where(
-            ((params.gaussians.penalty(x) > 0) & (squares > 0)) | (squares == jnp.inf), 0, p
-        )
+        off_subspace = (params.gaussians.penalty(x) > 0) & (squares > 0)
+        return jnp.where(off_subspace | (squares == jnp.inf), 0, p)
 
     return tails
 

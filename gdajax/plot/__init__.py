@@ -4,7 +4,7 @@ Every function draws on `ax`, or on a new figure if that is None, and returns th
 methods differ in marker as well as in colour, and the colours suit colour-blind readers.
 """
 
-from gdajax._base.extras import require
+from gdajax._base.checks import require
 
 require("matplotlib", "plot")
 

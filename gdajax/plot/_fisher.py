@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from gdajax._base.arrays import Data
+from gdajax.models import Params
 from gdajax.models.construction import from_moments
-from gdajax.models.gaussian import Params
 from gdajax.plot._outlines import Floats, exact_means
 from gdajax.plot._plane import check_drawable, check_labels
 from gdajax.plot._regions import MASS, decision_regions

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from gdajax._base.checks import PROPER_SHARE
+from gdajax._base.pytree import jit
 from gdajax._kernels.arithmetic import matmul
 from gdajax.bayes import Posterior
-from gdajax.models.base import Model
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
+from gdajax.models import Mixture, Model, Params
 from gdajax.models.student import Student
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -31,12 +30,10 @@ class Outline(NamedTuple):
 
 def exact_means(params: Params) -> Floats:
     """The means `(K, d)` with every digit of the origin, which float32 would round away."""
-    origin = np.add(np.asarray(params.origin.high), np.asarray(params.origin.low), dtype=float)
-    means: Floats = origin + np.asarray(params.offsets)
-    return means
+    return params.origin.on_host() + np.asarray(params.offsets, np.float64)
 
 
-@jax.jit
+@jit
 def _covariances_of(params: Params, selector: Array) -> Array:
     """The selected block of each covariance, without building the whole of a wide one."""
     selector = selector.astype(params.offsets.dtype)
@@ -76,8 +73,9 @@ def _unit_ellipse(covariance: Floats) -> Floats:
 def outlines(model: Model, columns: Sequence[int], mass: float | Sequence[float]) -> list[Outline]:
     """For each class or component, the level sets that hold these shares of its marginal."""
     masses = np.atleast_1d(np.asarray(mass, float))
-    if masses.ndim > 1 or not ((masses > 0) & (masses < 1)).all():
-        raise ValueError(f"mass must be one or more numbers strictly between 0 and 1, not {mass}.")
+    if masses.ndim > 1:
+        raise ValueError(f"mass must be one or more numbers in a flat list, not {mass}.")
+    PROPER_SHARE.check_each(masses, "mass")
     params, weights, df, spread = _parts(model)
     centres, weights = exact_means(params)[:, list(columns)], np.asarray(weights, float)
     selector = np.array(columns)[:, None] == np.arange(model.num_features)

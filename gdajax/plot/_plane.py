@@ -13,7 +13,7 @@ from gdajax._base.arrays import Data, as_array
 from gdajax._base.checks import check_count
 from gdajax._base.chunks import map_to_host
 from gdajax._base.rows import Rows, class_numbers
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 from gdajax.plot._outlines import Floats
 from gdajax.plot._style import GREY, check_names, colour, marker
 from gdajax.scoring.evaluation import query_rows
@@ -37,9 +37,7 @@ def check_labels(y: Data | None, count: int, num_classes: int) -> NDArray[Any] |
     """A class number for each of that many rows, or None."""
     if y is None:
         return None
-    rows = Rows.of(np.zeros((count, 1), bool), y, None, num_classes)
-    if rows.y.ndim != 1:
-        raise ValueError(f"y must be labels of shape ({count},), not {rows.y.shape}.")
+    rows = Rows.of(np.zeros((count, 1), bool), y, None, num_classes).labelled()
     rows.check_values()
     return np.asarray(class_numbers(np.asarray(rows.y), num_classes))[:count]
 

@@ -15,7 +15,7 @@ from matplotlib.patches import PathPatch, Polygon
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
 from gdajax.bayes.averaging import ensemble_of
-from gdajax.models.base import Model
+from gdajax.models import Model
 from gdajax.plot._contours import borders, regions
 from gdajax.plot._outlines import Floats, Outline, outlines
 from gdajax.plot._plane import Grid, Plane, check_drawable, limits_around

@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from gdajax._base.arrays import AnyArray, Data, aligned, first_index, numbering, on_host, row_labels
+from gdajax._base.arrays import AnyArray, Data, aligned, first_index, on_host
 from gdajax._base.checks import check_class_prior, check_representable
+from gdajax._base.frames import numbering, row_labels
 from gdajax._kernels.arithmetic import matmul
 from gdajax._kernels.softmax import best_index, softmax
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 from gdajax.scoring.evaluation import OfDiscriminants, evaluate
 
 

@@ -1,6 +1,5 @@
 """The way from a user's query rows, of any shape, type and place, to a function of a model."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,27 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import (
-    COPIED_BYTES,
-    AnyArray,
-    Data,
-    as_array,
-    borrow,
-    column_names,
-    float_type,
-    hand_over,
-    is_read_late,
-    on_host,
-)
-from gdajax._base.chunks import chunk_length, one_ahead, spans
+from gdajax._base.arrays import AnyArray, Data, as_array, borrow, float_type, is_read_late, on_host
+from gdajax._base.chunks import COPIED_BYTES, chunk_length, hand_over, one_ahead, spans
+from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import Axes, on_devices
 from gdajax._kernels.distances import Scorer, by_polynomial
 from gdajax._kernels.loops import in_aligned_parts, is_one_chunk, map_rows
 from gdajax.fitting.precision import in_float32, in_float64, scores_in_double
-from gdajax.models.base import Model
+from gdajax.models import Model
 from gdajax.models.discriminant import plus_log_prior
 
 Prepare = Callable[[Any, Any], Callable[[Array], Array]]
@@ -131,8 +120,7 @@ def _evaluate_rows(
     def run(rows: Any, mask: AnyArray | None) -> Array:
         centred = isinstance(rows, np.ndarray) and loses_digits(rows, dtype)
         rows = model.origin.centre(rows) if centred else rows if waits else hand_over(rows)
-        result: Array = _evaluate(model, rows, hand_over(mask), extra, prepare, centred)
-        return result
+        return _evaluate(model, rows, hand_over(mask), extra, prepare, centred)
 
     def finished(result: Array) -> Array:
         return result.block_until_ready() if waits and not is_traced(result) else result
@@ -149,18 +137,18 @@ def _evaluate_rows(
     return finished(joined)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_with(1)
 def _join(parts: list[Array], shape: tuple[int, ...]) -> Array:
     repeats = -int(np.prod(shape)) % len(parts[0])
     return jnp.concatenate([*parts[:-1], parts[-1][repeats:]]).reshape(*shape, *parts[0].shape[1:])
 
 
-@jax.jit
+@jit
 def _marginal(model: Model, observed: Array) -> Model:
     return model.marginal(observed)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@jit_with(4, 5)
 def _evaluate(
     model: Model, x: Array, mask: Array | None, extra: Any, prepare: Prepare, centred: bool
 ) -> Array:

@@ -1,21 +1,19 @@
 """Fisher's discriminant coordinates, for models with a shared covariance."""
 
-import functools
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
+from gdajax._base.pytree import jit_with
 from gdajax._kernels.arithmetic import divide, matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
-from gdajax.models.base import check_model
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, check_model
 from gdajax.scoring.evaluation import evaluate
 
 
@@ -47,7 +45,7 @@ def _rank(params: Params, rank: int | None) -> int:
     return rank
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_with(1)
 def _centred_basis(params: Params, rank: int) -> FisherBasis:
     """The basis, with its centre measured from the origin."""
     centre = matmul(params.class_prior, params.offsets)
@@ -98,11 +96,10 @@ def reduce_rank(params: Params, rank: int) -> Params:
 
     Its means are moved into the span of those directions. Its covariance is unchanged.
     """
-    reduced: Params = _reduce_rank(params, _rank(params, rank))
-    return reduced
+    return _reduce_rank(params, _rank(params, rank))
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@jit_with(1)
 def _reduce_rank(params: Params, rank: int) -> Params:
     basis = _centred_basis(params, rank)
     directions = params.factor.covariance().apply(basis.scaling.T)[0]

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from gdajax._base.arrays import Data, aligned, as_array, on_host, row_labels
+from gdajax._base.arrays import Data, aligned, as_array, on_host
 from gdajax._base.checks import PROPER_SHARE, check_memory
 from gdajax._base.faults import Faults
+from gdajax._base.frames import row_labels
 from gdajax._base.origin import Origin
+from gdajax._base.pytree import jit
 from gdajax._kernels.arithmetic import all_finite, log, matmul, nan_if, sqrt, two_sum
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
@@ -23,8 +24,7 @@ from gdajax.covariance import Covariance
 from gdajax.covariance.dependence import drop_dependent
 from gdajax.covariance.full import FullCovariance, RootCovariance
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models.base import check_model
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, check_model
 from gdajax.scoring.evaluation import evaluate
 
 
@@ -49,9 +49,8 @@ def _check_dense(params: Params, what: str) -> None:
     check_model(params, Params)
     groups = 1 if params.shared else params.num_classes
     size, way_out = groups * params.num_features**2, "Reduce the features first, with transform."
-    check_memory(
-        f"{what} in {params.num_features:,} dimensions", size, params.offsets.dtype, way_out
-    )
+    what = f"{what} in {params.num_features:,} dimensions"
+    check_memory(what, size, params.offsets.dtype, way_out)
 
 
 def _class_number(params: Params, value: Any, name: str) -> Any:
@@ -85,22 +84,17 @@ def boundary(params: Params, a: ArrayLike, b: ArrayLike) -> Boundary:
         [[[0.0]], [2.0], -2.0]
     """
     _check_dense(params, "A boundary")
-    result: Boundary = _boundary(
-        params, _class_number(params, a, "a"), _class_number(params, b, "b")
-    )
-    return result
+    return _boundary(params, _class_number(params, a, "a"), _class_number(params, b, "b"))
 
 
-@jax.jit
+@jit
 def _boundary(params: Params, a: Array, b: Array) -> Boundary:
     # About the midpoint m of the two means, x − μ_a = u − h and x − μ_b = u + h, with u = x − m.
     first, second = _of_class(params, a), _of_class(params, b)
     half, middle = (first - second) / 2, params.origin.place((first + second)[None] / 2)[0]
     identity = jnp.eye(params.num_features, dtype=half.dtype)
-    solved, log_dets = (
-        params.factor.solve(jnp.vstack([half, identity])[None]),
-        params.factor.log_det(),
-    )
+    solved = params.factor.solve(jnp.vstack([half, identity])[None])
+    log_dets = params.factor.log_det()
     i, j = _group(params, a), _group(params, b)
     quadratic = (solved[j, 1:] - solved[i, 1:]) / 2
     linear, log_priors = solved[i, 0] + solved[j, 0], log(params.class_prior)
@@ -119,9 +113,8 @@ def whiten(params: Params, x: Data, k: ArrayLike | None = None) -> Float[Array, 
     check_model(params, Params)
     if k is None and not params.shared:
         raise ValueError("Each class has its own covariance, so whiten needs the class k.")
-    return evaluate(
-        _whitener, params, x, extra=None if k is None else _class_number(params, k, "k")
-    )
+    number = None if k is None else _class_number(params, k, "k")
+    return evaluate(_whitener, params, x, extra=number)
 
 
 def _whitener(params: Params, k: Array | None) -> Scorer:
@@ -140,11 +133,10 @@ def ellipsoids(params: Params, mass: ArrayLike = 0.95) -> Ellipsoids:
         3.92
     """
     _check_dense(params, "Ellipsoids")
-    result: Ellipsoids = _ellipsoids(params, PROPER_SHARE.check(mass, "mass"))
-    return result
+    return _ellipsoids(params, PROPER_SHARE.check(mass, "mass"))
 
 
-@jax.jit
+@jit
 def _ellipsoids(params: Params, mass: Array) -> Ellipsoids:
     size, mass = params.factor.support.size, mass.astype(params.offsets.dtype)
     values, axes = jax.vmap(graded_eigenpairs, (0, None))(params.factor.covariance().dense(), size)
@@ -204,7 +196,7 @@ def _mapped(params: Params, matrix: Array) -> tuple[Covariance, KindLike]:
     return rescaled, params.kind
 
 
-@jax.jit
+@jit
 def _transform(
     params: Params, matrix: Array, point: Origin, shift: Array | None
 ) -> tuple[Params, Faults]:
@@ -228,9 +220,8 @@ def _transform(
     offsets, groups = move(params.offsets), len(covariance.variances())
     pooled = jax.lax.stop_gradient(covariance.pooled(jnp.full(groups, 1 / groups, dtype)))
     deviations = jax.lax.stop_gradient(offsets - offsets[:1]) / params.num_classes**0.5
-    support = varying = pooled.whole_support().without(
-        pooled.variances()[0] == 0, origin.rounding()
-    )
+    constant = pooled.variances()[0] == 0
+    support = varying = pooled.whole_support().without(constant, origin.rounding())
     if varying.combinations is not None:
         support = branch(
             jnp.asarray(pooled.may_have_dependence(varying, deviations)),

@@ -1,6 +1,5 @@
 """Filling in missing cells with their conditional means."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,26 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    as_array,
-    column_names,
-    first_index,
-    float_type,
-    on_host,
-)
+from gdajax._base.arrays import AnyArray, Data, as_array, first_index, float_type, on_host
 from gdajax._base.checks import check_class_prior
+from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit_with
 from gdajax._base.rows import class_numbers
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax._kernels.devices import on_devices
 from gdajax._kernels.loops import map_rows
-from gdajax.models.base import Model, check_model
+from gdajax.models import Mixture, Model, Params, check_model
 from gdajax.models.discriminant import class_probabilities
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
 from gdajax.scoring.evaluation import query_rows
 
 
@@ -51,8 +41,8 @@ def _conditional_mean(
         classes = jax.nn.softmax(scores + log(class_probabilities(model, prior)))
     else:
         known = (label >= 0) & model.present[label]
-        classes = jnp.where(known, jnp.arange(model.num_classes) == label, jnp.nan).astype(
-            row.dtype
+        classes = jnp.where(
+            known, jax.nn.one_hot(label, model.num_classes, dtype=row.dtype), jnp.nan
         )
     if isinstance(marginal, Mixture):
         within = jax.nn.softmax(marginal.component_scorer(relative=True)(row[None])[0], -1)
@@ -69,7 +59,7 @@ def _conditional_mean(
     return matmul(classes, whole.offsets + moves)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jit_with(4)
 def _impute(model: Model, x: Array, y: Array | None, prior: Array | None, centred: bool) -> Array:
     dtype = jnp.promote_types(float_type(x), model.origin.high.dtype)
     model = jax.tree.map(lambda leaf: leaf.astype(dtype), model)
@@ -139,8 +129,7 @@ def impute(
             placed = model.origin.place(means.reshape(-1, rows.shape[-1])).reshape(rows.shape)
             filled = jnp.where(np.isnan(rows), placed, rows.astype(dtype))
         else:
-            point = np.add(np.asarray(model.origin.high), np.asarray(model.origin.low), dtype=float)
-            filled = np.where(np.isnan(rows), point + np.asarray(means), rows)
+            filled = np.where(np.isnan(rows), model.origin.on_host() + np.asarray(means), rows)
     else:
         filled = _impute(model, rows, labels, prior, False)
     order = model.origin.column_order(column_names(x))

@@ -1,17 +1,15 @@
 """Draws from any model."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, as_array, first_index, on_host
 from gdajax._base.checks import check_class_prior, check_count
+from gdajax._base.pytree import jit, jit_with
 from gdajax._base.rows import class_numbers
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 from gdajax.models.discriminant import class_probabilities
 
 
@@ -29,8 +27,7 @@ def sample(
     """
     check_model(model)
     prior = check_class_prior(class_prior, model.num_classes)
-    drawn: tuple[Array, Array] = _sample(key, model, prior, check_count(n, "n", least=0))
-    return drawn
+    return _sample(key, model, prior, check_count(n, "n", least=0))
 
 
 def sample_features(key: Array, model: Model, y: Data) -> Float[Array, "... d"]:
@@ -39,11 +36,10 @@ def sample_features(key: Array, model: Model, y: Data) -> Float[Array, "... d"]:
     labels = class_numbers(as_array(y, "y"), model.num_classes)
     if on_host(labels) and first_index(np.asarray(labels) < 0) is not None:
         raise ValueError(f"y must hold class numbers in 0..{model.num_classes - 1}.")
-    rows: Array = _sample_features(key, model, labels)
-    return rows
+    return _sample_features(key, model, labels)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit_with(3)
 def _sample(key: Array, model: Model, class_prior: Array | None, n: int) -> tuple[Array, Array]:
     label_key, row_key = jax.random.split(key)
     prior = class_probabilities(model, class_prior)
@@ -55,7 +51,7 @@ def _sample(key: Array, model: Model, class_prior: Array | None, n: int) -> tupl
     return _sample_features(row_key, model, y), y
 
 
-@jax.jit
+@jit
 def _sample_features(key: Array, model: Model, y: Array) -> Array:
     flat = jnp.maximum(y.ravel(), 0)
     rows = model.origin.place(model.draw(key, flat))

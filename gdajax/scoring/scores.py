@@ -7,17 +7,16 @@ prior. A row that cannot be scored gets NaN, and the label −1.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_class_prior
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import best_index, log_softmax, log_sum_exp, softmax
-from gdajax.models.base import Model, check_model
+from gdajax.models import Mixture, Model, Params, check_model
 from gdajax.models.discriminant import discriminants, finite_rows_only
-from gdajax.models.gaussian import Params
 from gdajax.scoring.evaluation import OfDiscriminants, Prepare, evaluate
 
 
@@ -47,9 +46,8 @@ def _score(
     prepare: Prepare, model: Model, x: Data, observed: Data | None, class_prior: Data | None
 ) -> Array:
     check_model(model)
-    return evaluate(
-        prepare, model, x, observed, (check_class_prior(class_prior, model.num_classes),)
-    )
+    prior = check_class_prior(class_prior, model.num_classes)
+    return evaluate(prepare, model, x, observed, (prior,))
 
 
 def log_likelihood(model: Model, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
@@ -117,3 +115,23 @@ def mahalanobis_sq(
     """
     check_model(params, Params)
     return evaluate(mahalanobis_scorer, params, x, observed)
+
+
+def _within_classes(model: Mixture, _: None) -> Scorer:
+    scorer, present = model.component_scorer(relative=True), model.present[None, :, None]
+    return lambda x: jnp.where(present, jax.nn.softmax(scorer(x), -1), 0)
+
+
+def responsibilities(
+    model: Mixture, x: Data, *, observed: Data | None = None
+) -> Float[Array, "... k m"]:
+    """p(m | x, k): how each class would divide a row `(..., d)` among its components.
+
+    Example:
+        >>> import gdajax as gda
+        >>> parts = gda.from_moments([[-4.0], [4.0]], [[1.0]], shared=True)
+        >>> responsibilities(Mixture.of(parts, [[1, 1]]), [0.0]).tolist()
+        [[0.5, 0.5]]
+    """
+    check_model(model, Mixture)
+    return evaluate(_within_classes, model, x, observed)

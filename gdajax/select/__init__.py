@@ -16,24 +16,7 @@ from gdajax.select.tuning import (
     tune_friedman,
 )
 
-__all__ = [
-    "BoxM",
-    "CentroidTuning",
-    "FriedmanTuning",
-    "Selection",
-    "Tuning",
-    "WilksLambda",
-    "aic",
-    "best",
-    "bic",
-    "box_m",
-    "kfold_log_posterior",
-    "loo_friedman_grid",
-    "loo_log_posterior",
-    "num_parameters",
-    "stratified_folds",
-    "tune",
-    "tune_centroids",
-    "tune_friedman",
-    "wilks_lambda",
-]
+__all__ = ["best", "Selection", "aic", "bic", "num_parameters"]
+__all__ += ["loo_log_posterior", "loo_friedman_grid", "kfold_log_posterior", "stratified_folds"]
+__all__ += ["tune", "Tuning", "tune_friedman", "FriedmanTuning", "tune_centroids", "CentroidTuning"]
+__all__ += ["box_m", "BoxM", "wilks_lambda", "WilksLambda"]

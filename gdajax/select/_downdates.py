@@ -15,15 +15,15 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from gdajax._base.arrays import float_type, on_host
+from gdajax._base.arrays import on_host
 from gdajax._base.faults import if_needed
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import pytree, static
+from gdajax._base.pytree import jit, pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
-from gdajax._kernels.arithmetic import divide, nan_if
+from gdajax._kernels.arithmetic import all_finite, divide, nan_if
 from gdajax._kernels.control import branch
+from gdajax.covariance import Moments, by_group
 from gdajax.covariance.dependence import Columns
-from gdajax.covariance.moments import Moments, by_group
 from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.regularizers import Regularizer
@@ -33,14 +33,15 @@ from gdajax.fitting.stats import Stats, summarize
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, structure_of
 from gdajax.kinds.plain import Wide, is_wide
-from gdajax.models.base import normalise_prior
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, normalise_prior
 from gdajax.scoring.scores import log_posterior
 
 # A downdate that leaves less than this share of a variance has lost too many digits.
 LEAST_REMAINDER = 0.02
 # Row-by-row refits beyond this many operations would run for hours.
 MOST_REFIT_WORK = 1e13
+
+is_finite = jit(all_finite)
 
 
 @pytree
@@ -56,9 +57,7 @@ class Sample:
 
     @classmethod
     def of(cls, rows: Rows) -> "Sample":
-        if rows.y.ndim != 1:
-            raise ValueError("Leaving rows out needs labels y of shape (n,), not responsibilities.")
-        chunk = rows.whole()
+        chunk = rows.labelled().whole()
         return cls(chunk.x, chunk.y, chunk.weights, rows.num_classes, _is_uneven(rows))
 
     def chunk(self) -> Chunk:
@@ -66,9 +65,7 @@ class Sample:
 
     def memberships(self) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
         """Labels that are safe to index with, and weights."""
-        labels, weights, _ = self.chunk().memberships()
-        assert labels is not None
-        return labels, jnp.ones(len(labels), float_type(self.x)) if weights is None else weights
+        return self.chunk().labels_and_weights()
 
     def stats(self, kind: KindLike, shared: bool) -> Stats:
         options: dict[str, Any] = {"num_classes": self.num_classes, "weights": self.weights}
@@ -210,10 +207,8 @@ def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) 
     missing = _missing(log_p, sample.x, usable)
 
     def refit() -> Array:
-        count, (num_rows, width) = (
-            np.asarray(missing).sum() if on_host(missing) else 0,
-            sample.x.shape,
-        )
+        count = np.asarray(missing).sum() if on_host(missing) else 0
+        (num_rows, width) = sample.x.shape
         side = min(num_rows, width) if rule.correlated else 1
         work = side * width * (sample.num_classes * side if side == width else side)
         if float(count) * work > MOST_REFIT_WORK:
@@ -221,19 +216,18 @@ def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) 
                 f"With these options, {count:,} rows of {width:,} features would each need a "
                 "factorisation of their own. Use kfold_log_posterior."
             )
-        refitted: Array = _refit(log_p, missing, sample, rule)
-        return refitted
+        return _refit(log_p, missing, sample, rule)
 
     return if_needed(missing, refit, lambda: log_p)
 
 
-@jax.jit
+@jit
 def _missing(log_p: Array, x: Array, usable: Array) -> Array:
     missing = jnp.isnan(log_p).any(1) & usable
     return branch(missing, lambda: missing & jnp.isfinite(x).all(1), lambda: missing)
 
 
-@jax.jit
+@jit
 def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
     labels, weights = sample.memberships()
     from_rows = rule.correlated and sample.is_wide()

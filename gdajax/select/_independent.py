@@ -5,16 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import AnyArray
 from gdajax._base.faults import if_needed
+from gdajax._base.pytree import jit, jit_with
 from gdajax._kernels.arithmetic import all_finite, divide, log
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.loops import map_each_row
 from gdajax._kernels.softmax import log_softmax
-from gdajax.covariance.moments import Moments
+from gdajax.covariance import Moments
 from gdajax.fitting.regularizers import centroid_errors
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import structure_of
@@ -24,11 +24,12 @@ from gdajax.select._downdates import (
     Sample,
     downdate,
     held_prior,
+    is_finite,
     refit_missing,
 )
 
 
-@jax.jit
+@jit
 def _class_variances(sample: Sample) -> Stats:
     """The statistics that all four kinds follow from, so that they share one compilation."""
     return sample.stats("diagonal", False)
@@ -59,7 +60,7 @@ def _scores(moments: Moments, x: Array, label: Array) -> Float[Array, " k"]:
     return jnp.where(usable, -0.5 * jnp.where(kept, terms, 0).sum(-1), jnp.nan)
 
 
-@jax.jit
+@jit
 def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k"]:
     """NaN where a downdate cancels or leaves a covariance singular."""
     stats = _narrowed(stats, rule)
@@ -71,9 +72,8 @@ def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k
         moments = moments if rule.regularizer is None else rule.regularizer(moments)
         scores = log_prior + _scores(moments, stats.origin.centre(row[0]), row[1])
         scores = jnp.where(without.counts == 0, -jnp.inf, scores)
-        return jnp.where(
-            (remainder < LEAST_REMAINDER) | moments.covariance.correlated, jnp.nan, scores
-        )
+        unusable = (remainder < LEAST_REMAINDER) | moments.covariance.correlated
+        return jnp.where(unusable, jnp.nan, scores)
 
     rows = sample.x, *sample.memberships()
     log_p = log_softmax(map_each_row(one_row, rows, 8 * stats.offsets.size))
@@ -83,22 +83,18 @@ def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k
 def loo_independent(sample: Sample, rule: Rule) -> Float[Array, "n k"]:
     """The leave-one-out log-posteriors for a diagonal or spherical kind."""
     stats = _class_variances(sample)
-    return refit_missing(_by_downdates(sample, stats, rule), sample, rule, _is_finite(stats))
-
-
-@jax.jit
-def _is_finite(stats: Stats) -> Array:
-    return all_finite(stats.counts)
+    return refit_missing(
+        _by_downdates(sample, stats, rule), sample, rule, is_finite(stats.count_parts)
+    )
 
 
 def centroid_thresholds(sample: Sample, unbiased: bool, count: int) -> Float[Array, " thresholds"]:
     """Even steps from 0 to the threshold that removes the last feature."""
     rule = Rule(None, None, "diagonal", True, unbiased)
-    thresholds: Array = _thresholds(_class_variances(sample), rule, count)
-    return thresholds
+    return _thresholds(_class_variances(sample), rule, count)
 
 
-@jax.jit(static_argnums=2)
+@jit_with(2)
 def _thresholds(stats: Stats, rule: Rule, count: int) -> Array:
     moments = jax.lax.stop_gradient(_narrowed(stats, rule)).moments(unbiased=rule.unbiased)
     gaps = jnp.abs(moments.offsets - moments.centre()[None])
@@ -115,7 +111,7 @@ def loo_independent_grid(sample: Sample, rule: Rule, chosen: AnyArray) -> Float[
     return scores
 
 
-@jax.jit
+@jit
 def _each(sample: Sample, stats: Stats, rule: Rule, chosen: Array, log_p: Array | None) -> Any:
     """The scores by downdates or, given those, with the rest refitted; and whether any is NaN."""
 
@@ -123,7 +119,7 @@ def _each(sample: Sample, stats: Stats, rule: Rule, chosen: Array, log_p: Array 
         own = replace(rule, regularizer=jax.tree.map(lambda a: a[position], rule.regularizer))
         if log_p is None:
             return _by_downdates(sample, stats, own)
-        return refit_missing(log_p, sample, own, _is_finite(stats))
+        return refit_missing(log_p, sample, own, is_finite(stats.count_parts))
 
     scores = jax.vmap(one)(chosen, log_p)
-    return scores, _is_finite(stats) & jnp.isnan(scores).any()
+    return scores, is_finite(stats.count_parts) & jnp.isnan(scores).any()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from gdajax._base.arrays import AnyArray
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import divide, log
 from gdajax._kernels.loops import map_each_row
 from gdajax.metrics import brier_score, error_rate, log_loss
@@ -47,7 +46,7 @@ class Measured(NamedTuple):
     """The scores of predicting the prior."""
 
 
-@jax.jit(static_argnums=3)
+@jit_with(3)
 def _measure(
     parts: list[Array],
     sample: Sample,
@@ -74,7 +73,7 @@ def _measure(
     return Measured(scores[:-1], scored[:-1], scores[-1])
 
 
-@jax.jit
+@jit
 def comparable(parts: list[Measured]) -> tuple[Float[Array, "metrics c"], Float[Array, " metrics"]]:
     """The scores of all candidates, and of chance. One that lacks a row that another has is NaN."""
     scores, scored = (jnp.concatenate([part[i] for part in parts]) for i in range(2))
@@ -82,7 +81,7 @@ def comparable(parts: list[Measured]) -> tuple[Float[Array, "metrics c"], Float[
     return jnp.where(complete[None], scores.T, jnp.nan), parts[0].chance
 
 
-@jax.jit
+@jit
 def choose(scores: Float[Array, " c"], strength: Array, chance: ArrayLike) -> Array:
     """The position of the least score. Among ties, it is that of the greatest strength."""
     scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)

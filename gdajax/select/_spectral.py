@@ -19,13 +19,13 @@ from jaxtyping import Bool, Float
 
 from gdajax._base.arrays import float_type
 from gdajax._base.faults import on_need
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
 from gdajax._kernels.cholesky import is_ill_conditioned, singular_below
 from gdajax._kernels.control import branch, in_two_attempts
 from gdajax._kernels.loops import map_each_row, zeros_of
 from gdajax._kernels.spectral import eigenpairs
-from gdajax.covariance.moments import by_group
+from gdajax.covariance import by_group
 from gdajax.fitting.regularizers import LinearShrinkage
 from gdajax.fitting.stats import Stats
 from gdajax.select._downdates import Removal, Sample, held_prior
@@ -168,7 +168,7 @@ def _score_row(
     return jax.vmap(for_target)(targets)
 
 
-@functools.partial(jax.jit, static_argnames=("standardize", "shared", "unbiased"))
+@jit_with("standardize", "shared", "unbiased")
 def by_spectra(
     sample: Sample,
     class_prior: Array | None,
@@ -235,7 +235,7 @@ def _is_ill(frame: _Frame, unbiased: bool) -> Array:
     return is_ill_conditioned(inflation[0]) & (moments.freedom.sum() > frame.width)
 
 
-@jax.jit(static_argnums=(1, 2))
+@jit_with(1, 2)
 def _whitened(sample: Sample, shared: bool, unbiased: bool) -> Sample:
     """The rows where the pooled covariance is the identity, with 0 for the columns that drop."""
     stats, moments, columns = lax.stop_gradient(sample).judged(shared, unbiased)
@@ -243,7 +243,7 @@ def _whitened(sample: Sample, shared: bool, unbiased: bool) -> Sample:
     return replace(sample, x=factor.whiten(stats.origin.centre(sample.x)[None])[0])
 
 
-@jax.jit
+@jit
 def _where_unshrunk(ill: Array, targets: Target, whitened: Array, plain: Array) -> Array:
     return jnp.where(ill & _unshrunk(targets)[..., None, None], whitened, plain)
 
@@ -269,7 +269,7 @@ def by_whitened_spectra(
     return log_p
 
 
-@functools.partial(jax.jit, static_argnames=("standardize", "shared", "unbiased"))
+@jit_with("standardize", "shared", "unbiased")
 def _plain_then_whitened(
     sample: Sample, class_prior: Array | None, blends: Blend, targets: Target, **options: bool
 ) -> Array:

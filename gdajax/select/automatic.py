@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from gdajax._base.arrays import AnyArray, Data
 from gdajax._base.checks import check_class_prior, check_flag
+from gdajax._base.frames import format_table
 from gdajax._base.pytree import is_traced
 from gdajax._base.rows import Rows
-from gdajax._base.tables import format_table
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.fit import fit
 from gdajax.fitting.regularizers import Friedman, ShrunkenCentroids
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds, loo_independent
 from gdajax.select._scores import SCORES, Score, choose, comparable, measure, metric_of, strengths

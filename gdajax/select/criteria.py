@@ -1,15 +1,14 @@
 """Information criteria. Lower ones are better."""
 
-import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.faults import shows_nan
+from gdajax._base.pytree import jit
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import nan_if
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 from gdajax.models.counts import num_parameters
 from gdajax.scoring.scores import log_joint
 
@@ -48,7 +47,7 @@ def _deviance(model: Model, x: Data, y: Data, weights: Data | None) -> tuple[Arr
     return totals
 
 
-@jax.jit
+@jit
 def _totals(chunk: Chunk) -> tuple[Array, Array]:
     labels, weights, bad = chunk.memberships()
     terms = chunk.x if labels is None else jnp.take_along_axis(chunk.x, labels[:, None], 1)[:, 0]

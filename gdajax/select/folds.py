@@ -1,24 +1,19 @@
 """Stratified k-fold cross-validation, for any fitting function."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import Data, as_array, column_names
+from gdajax._base.arrays import Data, as_array
 from gdajax._base.checks import check_count
-from gdajax._base.pytree import is_traced
+from gdajax._base.frames import column_names
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._base.rows import Rows, class_numbers
-from gdajax.fitting.methods import (
-    Method,
-    bound_weights,
-    call,
-    check_weights_count,
-    model_and_info,
-    parameters_of,
-    takes_weights,
-)
+from gdajax.fitting import methods
 from gdajax.scoring.scores import log_posterior
 
 
@@ -43,11 +38,10 @@ def stratified_folds(
     live = np.ones(len(labels), bool) if weights is None else as_array(weights, "weights") != 0
     if live.shape != labels.shape:
         raise ValueError(f"weights must have shape {labels.shape}, not {live.shape}.")
-    folds: Array = _deal(key, labels, live, count)
-    return folds
+    return _deal(key, labels, live, count)
 
 
-@jax.jit(static_argnums=3)
+@jit_with(3)
 def _deal(key: Array, y: Array, live: Array, num_folds: int) -> Array:
     """Shuffle within the classes, and deal the rows out in turn."""
     order = jnp.lexsort((jax.random.bits(key, y.shape, jnp.uint32), y, ~live))
@@ -57,7 +51,7 @@ def _deal(key: Array, y: Array, live: Array, num_folds: int) -> Array:
 
 def kfold_log_posterior(
     key: Array,
-    method: Method,
+    method: methods.Method,
     x: Data,
     y: Data,
     *,
@@ -87,18 +81,18 @@ def kfold_log_posterior(
         0.0
     """
     rows = Rows.of(x, y, weights, num_classes)
-    bound, given = bound_weights(method, len(rows.y)), rows.weights
+    bound, given = methods.bound_weights(method, len(rows.y)), rows.weights
     if bound is not None:
         given = bound * (np.ones(len(rows.y), np.float32) if given is None else given)
     folds = stratified_folds(key, rows.y, num_folds=num_folds, weights=given)
     traced = is_traced(folds, rows.x, given)
-    if not takes_weights(method) and (traced or given is not None):
+    if not methods.takes_weights(method) and (traced or given is not None):
         raise TypeError("With weights, or under jit or vmap, the method must take weights=.")
     whole = np.ones(len(rows.y), np.float32) if given is None else given
     if traced:
-        check_weights_count(method, key, x, rows.y, rows.num_classes, whole)
+        methods.check_weights_count(method, key, x, rows.y, rows.num_classes, whole)
     # A method with only **options may well drop them, so it gets the other rows where it can.
-    by_weight = traced or "weights" in parameters_of(method)
+    by_weight = traced or "weights" in methods.parameters_of(method)
 
     def add_fold(log_p: Array | None, fold: Array | int) -> Array:
         kept, index = _stand_ins(folds, fold, (fold + 1) % num_folds)
@@ -110,8 +104,10 @@ def kfold_log_posterior(
             options = {} if given is None else {"weights": given[index]}
         labels = class_numbers(rows.y, rows.num_classes) if traced else rows.y
         training = _rows_at(x, rows, index), labels[index]
-        result = call(method, jax.random.fold_in(key, fold), *training, rows.num_classes, **options)
-        scores = log_posterior(model_and_info(result)[0], x)
+        result = methods.call(
+            method, jax.random.fold_in(key, fold), *training, rows.num_classes, **options
+        )
+        scores = log_posterior(methods.model_and_info(result)[0], x)
         # A method that counts the classes itself misses a last one that this fold took away.
         absent = max(rows.num_classes - scores.shape[1], 0)
         scores = jnp.pad(scores, ((0, 0), (0, absent)), constant_values=-jnp.inf)
@@ -127,8 +123,8 @@ def kfold_log_posterior(
     return log_p
 
 
-@jax.jit
-def _stand_ins(folds: Array, fold: Array, spare: Array) -> tuple[Array, Array]:
+@jit
+def _stand_ins(folds: Array, fold: Array, spare: Array) -> tuple[Any, Any]:
     """Which rows are kept, and row numbers in which those of `spare` take the places of the rest.
 
     So even a method that does something with rows of weight 0 never sees the test fold.

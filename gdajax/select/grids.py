@@ -1,6 +1,5 @@
 """Leave-one-out posteriors over a grid of a regularizer's settings."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.checks import SHARE, Range, check_class_prior, check_flag, check_memory
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit_with
 from gdajax._base.rows import Rows
 from gdajax._kernels.loops import even_chunks
 from gdajax.fitting.fit import fit_rows
@@ -124,16 +123,15 @@ def _by_forms(rows: Rows, sample: Sample, rule: Rule, numbers: NDArray[Any]) -> 
         "Use a smaller grid, or kfold_log_posterior.",
     )
     grids = _settings(forms, numbers, 1 if rule.shared else classes, rows.dtype)
-    log_p = by_whitened_spectra(
-        sample, rule.class_prior, *grids, **rule.spectral(forms.standardize)
-    )
+    options = rule.spectral(forms.standardize)
+    log_p = by_whitened_spectra(sample, rule.class_prior, *grids, **options)
     if not is_traced(log_p) and np.isnan(np.asarray(log_p)[..., 0]).all():
         # If the input is at fault, a fit that cannot be singular raises for it.
         fit_rows(rows, "diagonal", True, rule.class_prior, Ridge(1.0), True)
     return log_p
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jit_with(2, 3)
 def _settings(forms: LinearShrinkage, numbers: Array, count: int, dtype: Any) -> Any:
     def at(number: Array) -> tuple[Blend, Target]:
         return settings_of(jax.tree.map(lambda leaf: leaf[number], forms), count, dtype)

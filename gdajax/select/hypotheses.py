@@ -16,20 +16,19 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.faults import shows_nan
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit_with
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, matmul, nan_if
 from gdajax._kernels.gamma import log_gamma_height
 from gdajax._kernels.tails import ScaledF
-from gdajax.covariance.full import FullFactor
-from gdajax.covariance.moments import Moments
+from gdajax.covariance import FullFactor, Moments
 from gdajax.fitting.estimation import estimate_purely
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.repair import CAUSES
 from gdajax.fitting.sharpening import Source, with_roots_on_need
 from gdajax.fitting.stats import Stats, checked_summary
 from gdajax.fitting.step import Evidence
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.models.sample import Sample
 
 T = TypeVar("T")
@@ -105,7 +104,7 @@ def _tested(test: Callable[[Params, Moments], T], rows: Rows, shared: bool) -> t
     return with_enough_digits(of_rows, rows)
 
 
-@jax.jit(static_argnums=0)
+@jit_with(0)
 def _run(test: Any, stats: Stats, source: Source | None) -> tuple[tuple[Any, Params], Array]:
     outcome, ill = estimate_purely(Evidence(stats, "full"), None, None, source, unbiased=True)
     return (test(outcome.params, stats.moments(unbiased=True)), outcome.params), ill

@@ -7,26 +7,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
 from gdajax._base.faults import if_needed
-from gdajax._base.pytree import is_traced, jit
+from gdajax._base.pytree import is_traced, jit, jit_with
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import log_softmax
-from gdajax.covariance.moments import by_group
+from gdajax.covariance import by_group
 from gdajax.fitting.diagnosis import FewRowsWarning
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import LinearShrinkage, Regularizer, as_pytree, leave_one_out_form
 from gdajax.fitting.repair import fallback_shares
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.scoring.evaluation import evaluate
-from gdajax.select._downdates import LEAST_REMAINDER, Removal, Rule, Sample, refit_missing
+from gdajax.select import _downdates as downdates
 from gdajax.select._independent import loo_independent
 from gdajax.select._spectral import Blend, Target, by_spectra, by_whitened_spectra, settings_of
 
@@ -61,14 +60,14 @@ def loo_log_posterior(
         [0, 0, 1, 0, 1, 1]
     """
     flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
-    rule = Rule(class_prior, regularizer, covariance, *flags)
+    rule = downdates.Rule(class_prior, regularizer, covariance, *flags)
     rows = Rows.of(x, y, weights, num_classes)
     return with_enough_digits(functools.partial(leave_each_out, rule), rows)
 
 
-def leave_each_out(rule: Rule, rows: Rows) -> Array:
+def leave_each_out(rule: downdates.Rule, rows: Rows) -> Array:
     """`loo_log_posterior` for checked rows, with the rule's options as the user gave them."""
-    sample, kind, form = Sample.of(rows), kind_of(rule.kind), None
+    sample, kind, form = downdates.Sample.of(rows), kind_of(rule.kind), None
     with warnings.catch_warnings(action="ignore", category=FewRowsWarning):
         params = rule.fit(rows, rule.class_prior)
     if rule.regularizer is not None:
@@ -88,15 +87,12 @@ def leave_each_out(rule: Rule, rows: Rows) -> Array:
         log_p = by_whitened_spectra(sample, *settings, **rule.spectral(form.standardize))[0, 0]
     else:
         log_p = jnp.full((len(sample.x), sample.num_classes), jnp.nan, params.offsets.dtype)
-    return refit_missing(log_p, sample, rule, _is_usable(params))
+    return downdates.refit_missing(log_p, sample, rule, downdates.is_finite(params.class_prior))
 
 
-@jax.jit
-def _is_usable(params: Params) -> Array:
-    return jnp.isfinite(params.class_prior).all()
-
-
-def _unregularised(x: Data, sample: Sample, params: Params, rule: Rule) -> Array:
+def _unregularised(
+    x: Data, sample: downdates.Sample, params: Params, rule: downdates.Rule
+) -> Array:
     def exact() -> Any:
         # The distances stand for the rows, so an empty x of their type spares a second transfer.
         labelled = replace(sample, x=params.offsets[:0])
@@ -115,19 +111,21 @@ def _distances(params: Params, _: None) -> Scorer:
     return params.gaussians.distances()
 
 
-@jax.jit(static_argnums=3)
-def _by_distances(distances: Array, sample: Sample, params: Params, unbiased: bool) -> Array:
+@jit_with(3)
+def _by_distances(
+    distances: Array, sample: downdates.Sample, params: Params, unbiased: bool
+) -> Array:
     """Sherman and Morrison's formula, on the distances under the fit to all rows."""
     sizes, width = sample.sizes(), params.factor.support.size
     before = by_group(sizes.moments(unbiased=unbiased).divisors, params.shared)
     between = params.gaussians.distances()(params.offsets) if params.shared else None
 
     def one_row(squares: Array, label: Array, weight: Array) -> Array:
-        removal, group = Removal.of(sizes, label, weight), 0 if params.shared else label
+        removal, group = downdates.Removal.of(sizes, label, weight), 0 if params.shared else label
         ratio = divide(by_group(removal.divisors(unbiased), params.shared)[group], before[group])
         loss, own = divide(removal.loss, before[group]), squares[label]
         remainder = 1 - loss * own
-        singular = (remainder < LEAST_REMAINDER) | (ratio == 0)
+        singular = (remainder < downdates.LEAST_REMAINDER) | (ratio == 0)
         remainder, ratio = jnp.where(singular, 1, remainder), jnp.where(singular, 1, ratio)
         magnified = removal.magnification**2 * own / remainder
         if between is None:
@@ -150,8 +148,8 @@ def _as_grids(blend: Blend, target: Target) -> tuple[Blend, Target]:
     return Blend(*(a[None] for a in blend)), Target(*(a[None, None] for a in target))
 
 
-@jax.jit
-def _by_fallback(sample: Sample, params: Params, rule: Rule) -> Array:
+@jit
+def _by_fallback(sample: downdates.Sample, params: Params, rule: downdates.Rule) -> Array:
     _, moments, columns = sample.judged(rule.shared, rule.unbiased)
     borrowed, pooled, target, unit = fallback_shares(moments, columns)
     own = divide(1 - borrowed, moments.by_group(moments.divisors))
@@ -166,8 +164,7 @@ def _by_fallback(sample: Sample, params: Params, rule: Rule) -> Array:
 
 @jit
 def _settings(params: Params, form: LinearShrinkage) -> tuple[Blend, Target]:
-    blend, target = settings_of(
-        form, 1 if params.shared else params.num_classes, params.counts.dtype
-    )
+    count = 1 if params.shared else params.num_classes
+    blend, target = settings_of(form, count, params.counts.dtype)
     # A fallback on top of a regularizer is outside this form, so its rows are left to refits.
     return _as_grids(blend, nan_if((params.fallback > 0).any(), target))

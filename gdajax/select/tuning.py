@@ -6,19 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import SHARE, check_class_prior, check_count, check_flag
+from gdajax._base.pytree import jit
 from gdajax._base.rows import Rows
 from gdajax.fitting.diagnosis import FallbackWarning
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import Friedman, Regularizer, ShrunkenCentroids
 from gdajax.kinds import KindLike
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds
 from gdajax.select._scores import Measured, Score, choose, comparable, measure, metric_of, strengths
@@ -104,7 +104,7 @@ def tune(
     return params, Tuning(settings, least, scores, tried)
 
 
-@jax.jit
+@jit
 def _choose_point(parts: list[Measured], order: Array, values: list[Array]) -> Any:
     (scores,), (chance,) = comparable(parts)
     scores = jnp.zeros_like(scores).at[order].set(scores)

@@ -14,24 +14,13 @@ from gdajax.simulate.results import Study
 from gdajax.simulate.studies import FailedFitWarning, Replication, study
 from gdajax.simulate.truths import FRIEDMAN_SETTINGS, friedman_setting, random_model
 
-__all__ = [
-    "FRIEDMAN_SETTINGS",
-    "Bootstrap",
-    "ErrorRate",
-    "FailedFitWarning",
-    "PermutationTest",
-    "Replication",
-    "Study",
-    "batched",
-    "bayes_error",
-    "bhattacharyya",
-    "bootstrap",
-    "bootstrap_weights",
-    "friedman_setting",
-    "kl_divergence",
-    "linear_error",
-    "permutation_test",
+__all__ = ["study", "Study", "Replication", "FailedFitWarning", "batched"]
+__all__ += [
     "random_model",
-    "study",
-    "true_error",
+    "friedman_setting",
+    "FRIEDMAN_SETTINGS",
+    "bhattacharyya",
+    "kl_divergence",
 ]
+__all__ += ["true_error", "bayes_error", "linear_error", "ErrorRate"]
+__all__ += ["bootstrap", "Bootstrap", "bootstrap_weights", "permutation_test", "PermutationTest"]

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax.covariance import Covariance, Factor
+from gdajax._base.pytree import jit_with
+from gdajax.covariance import Covariance, Factor, FullCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
-from gdajax.covariance.full import FullCovariance
-from gdajax.models.base import check_model
-from gdajax.models.gaussian import Params
+from gdajax.models import Params, check_model
 
 Row = Callable[[Params, FullCovariance | DiagonalCovariance, Array], Array]
 
@@ -29,8 +27,7 @@ def bhattacharyya(params: Params) -> Float[Array, "k k"]:
         [[0.0, 0.5], [0.5, 0.0]]
     """
     check_model(params, Params)
-    distances: Array = _between_classes(params, _bhattacharyya_row, 1 / 8)
-    return distances
+    return _between_classes(params, _bhattacharyya_row, 1 / 8)
 
 
 def kl_divergence(params: Params) -> Float[Array, "k k"]:
@@ -39,8 +36,7 @@ def kl_divergence(params: Params) -> Float[Array, "k k"]:
     With δ = μ_a − μ_b, it is ½·(tr(Σ_b⁻¹Σ_a) − d + δᵀΣ_b⁻¹δ + log|Σ_b| − log|Σ_a|).
     """
     check_model(params, Params)
-    divergences: Array = _between_classes(params, _kl_row, 1 / 2)
-    return divergences
+    return _between_classes(params, _kl_row, 1 / 2)
 
 
 def _squared_gaps(factor: Factor, params: Params, a: Array) -> Array:
@@ -68,13 +64,12 @@ def _kl_row(params: Params, matrices: FullCovariance | DiagonalCovariance, a: Ar
     return (_squared_gaps(factor, params, a) + spread) / 2
 
 
-@jax.jit(static_argnums=(1, 2))
+@jit_with(1, 2)
 def _between_classes(params: Params, row: Row, share_if_shared: float) -> Array:
     classes = jnp.arange(params.num_classes)
     if params.shared:
-        values = share_if_shared * lax.map(
-            lambda a: _squared_gaps(params.factor, params, a), classes
-        )
+        gaps = lax.map(lambda a: _squared_gaps(params.factor, params, a), classes)
+        values = share_if_shared * gaps
     else:
         correlated = params.factor.covariance().correlated
         matrices = (

@@ -1,6 +1,5 @@
 """How often a rule errs on new data, when the truth is known."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,10 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.checks import check_count
+from gdajax._base.pytree import jit, jit_with
 from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
 from gdajax._kernels.loops import cached_chunks
-from gdajax.models.base import Model, check_model
-from gdajax.models.gaussian import Params
+from gdajax.models import Model, Params, check_model
 from gdajax.scoring.scores import predict, predict_proba
 from gdajax.simulate.sources import Sampler, Truth, draw, split_truth
 
@@ -55,11 +54,10 @@ def linear_error(model: Params, truth: Params) -> Float[Array, ""]:
         raise ValueError(f"{model} and {truth} differ in their number of features.")
     if model.origin.column_order(truth.origin.names) is not None:
         raise ValueError("The model and the truth have their columns in different orders.")
-    error: Array = _linear_error(model, truth)
-    return error
+    return _linear_error(model, truth)
 
 
-@jax.jit
+@jit
 def _linear_error(model: Params, truth: Params) -> Array:
     dtype = jnp.promote_types(model.offsets.dtype, truth.offsets.dtype)
     model, truth = jax.tree.map(lambda leaf: leaf.astype(dtype), (model, truth))
@@ -94,8 +92,7 @@ def true_error(key: Array, model: Model, truth: Truth, *, num_draws: int = 100_0
     if has_exact_error(model, known):
         error = linear_error(model, known)  # type: ignore[arg-type]
         return ErrorRate(error, 0 * error)
-    estimate: ErrorRate = _simulated_error(key, model, known, sampler, num_draws)
-    return estimate
+    return _simulated_error(key, model, known, sampler, num_draws)
 
 
 def bayes_error(key: Array, truth: Model, *, num_draws: int = 100_000) -> ErrorRate:
@@ -110,7 +107,7 @@ def bayes_error(key: Array, truth: Model, *, num_draws: int = 100_000) -> ErrorR
     return true_error(key, truth, truth, num_draws=num_draws)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@jit_with(3, 4)
 def _simulated_error(
     key: Array, model: Model, truth: Model | None, sampler: Sampler | None, num_draws: int
 ) -> ErrorRate:

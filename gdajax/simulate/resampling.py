@@ -6,16 +6,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, as_array, float_type
 from gdajax._base.checks import PROPER_SHARE, check_count, check_flag
+from gdajax._base.pytree import jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
 from gdajax.fitting.methods import Method, bound_weights, call, check_weights_count, takes_weights
 from gdajax.fitting.stats import Stats
-from gdajax.models.base import Model
+from gdajax.models import Model
 
 T = TypeVar("T")
 
@@ -86,11 +86,10 @@ def bootstrap_weights(key: Array, y: Data, *, stratified: bool = False) -> Int[A
     labels = as_array(y, "y")
     if labels.ndim != 1:
         raise ValueError(f"y must be labels of shape (n,), not {labels.shape}.")
-    counts: Array = _bootstrap_weights(key, labels, check_flag(stratified, "stratified"))
-    return counts
+    return _bootstrap_weights(key, labels, check_flag(stratified, "stratified"))
 
 
-@jax.jit(static_argnums=2)
+@jit_with(2)
 def _bootstrap_weights(key: Array, y: Array, stratified: bool) -> Array:
     if stratified:
         order = jnp.argsort(y)
@@ -206,7 +205,7 @@ def permutation_test(
     return PermutationTest(observed, _p_value(values, alternative), values[1:])
 
 
-@jax.jit(static_argnums=1)
+@jit_with(1)
 def _p_value(values: Array, alternative: str) -> Array:
     """The rank of the first value among them all."""
     observed, null = values[0], values[1:]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gdajax._base.tables import format_table
+from gdajax._base.frames import format_table
 
 Columns = dict[str, NDArray[Any]]
 LABEL_COLUMNS = ("method", "size", "replication", "replications", "failed", "shrunk")

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 from gdajax.scoring.sampling import sample
 
 Sampler: TypeAlias = Callable[[Array, int], tuple[Any, Any]]

@@ -8,19 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import float_type
 from gdajax._base.checks import check_count, check_flag, check_memory
 from gdajax._base.faults import warn
-from gdajax._base.pytree import is_traced
+from gdajax._base.pytree import is_traced, jit_with
 from gdajax._kernels.arithmetic import nan_if
 from gdajax._kernels.batches import batch_size_for, largest_array, numbered_batches
 from gdajax.fitting.methods import Method, call, model_and_info, parameters_of
 from gdajax.metrics import brier_score, error_rate, log_loss
-from gdajax.models.base import Model
-from gdajax.models.gaussian import Params
+from gdajax.models import Model, Params
 from gdajax.scoring.scores import log_posterior
 from gdajax.simulate.errors import has_exact_error, linear_error
 from gdajax.simulate.results import LABEL_COLUMNS, Study
@@ -89,12 +87,11 @@ class _Design:
     test_size: int
     num_classes: int
 
-    def __call__(self, fixed: tuple[Array, Model | None], number: Array) -> tuple[Array, ...]:
-        outcome: tuple[Array, ...] = _replicate(self, *fixed, number)
-        return outcome
+    def __call__(self, fixed: tuple[Array, Model | None], number: Array) -> Any:
+        return _replicate(self, *fixed, number)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_with(0)
 def _replicate(design: _Design, key: Array, truth: Model | None, number: Array) -> Any:
     """The metrics `(methods, metrics)` of one replication, and which fits failed or were shrunk."""
     train_key, test_key, fit_key, metric_key = jax.random.split(jax.random.fold_in(key, number), 4)
@@ -168,10 +165,8 @@ def study(
     lengths = tuple(check_count(size, "Each size") for size in np.atleast_1d(np.array(sizes)))
     if not lengths or len(set(lengths)) < len(lengths):
         raise ValueError(f"sizes must be one or more different numbers, not {sizes!r}.")
-    count, test_size = (
-        check_count(replications, "replications"),
-        check_count(test_size, "test_size"),
-    )
+    count = check_count(replications, "replications")
+    test_size = check_count(test_size, "test_size")
     given = None if batch_size is None else min(check_count(batch_size, "batch_size"), count)
     devices = jax.local_devices() if devices is None else list(devices)
     if not devices:

@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import AMOUNT, Range, check_count, check_flag
+from gdajax._base.pytree import jit_with
 from gdajax._kernels.arithmetic import matmul
 from gdajax.kinds import KindLike, structure_of
+from gdajax.models import Params
 from gdajax.models.construction import from_moments
-from gdajax.models.gaussian import Params
 
 Setting = Literal[
     "equal-spherical",
@@ -69,7 +70,7 @@ def random_model(
     )
 
 
-@jax.jit(static_argnums=(3, 4, 5))
+@jit_with(3, 4, 5)
 def _random_moments(
     key: Array, separation: Array, condition: Array, shape: tuple[int, int], axes: int, shared: bool
 ) -> tuple[Array, Array]:

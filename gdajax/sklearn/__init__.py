@@ -1,6 +1,6 @@
 """scikit-learn estimators over the functions: any labels, dataframes, NaN cells and pipelines."""
 
-from gdajax._base.extras import require
+from gdajax._base.checks import require
 
 require("sklearn", "sklearn")
 

@@ -15,18 +15,13 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from gdajax import streaming
-from gdajax._base.arrays import (
-    Data,
-    Names,
-    borrow,
-    check_numeric_columns,
-    column_names,
-    lists_labelled,
-)
+from gdajax._base.arrays import Data, borrow, check_numeric_columns
 from gdajax._base.checks import check_flag
+from gdajax._base.frames import Names, column_names, lists_labelled
+from gdajax._base.origin import with_names
 from gdajax._base.rows import Rows
 from gdajax._kernels.platforms import has_float64
-from gdajax.fitting.rounding import to_float32, with_names
+from gdajax.fitting.precision import to_float32
 from gdajax.fitting.stats import Stats, checked_summary, merge
 from gdajax.scoring.scores import log_density, log_posterior, predict, predict_proba
 from gdajax.sklearn import _labels

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from sklearn.preprocessing import LabelEncoder
 from sklearn.utils import check_consistent_length, column_or_1d
 
-from gdajax._base.arrays import by_class
+from gdajax._base.frames import by_class
 
 # Integer labels that span fewer values than this are counted, which is far quicker than sorting.
 COUNTED_SPAN = 2**16

@@ -6,10 +6,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gdajax import bayes
-from gdajax._base.arrays import row_labels
+from gdajax._base.frames import row_labels
+from gdajax._base.origin import with_names
 from gdajax._base.rows import Rows
 from gdajax.bayes.updating import posterior_of
-from gdajax.fitting.rounding import with_names
 from gdajax.fitting.stats import Stats
 from gdajax.sklearn._base import StreamingClassifier, marginalizes
 

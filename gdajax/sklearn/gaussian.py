@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
+from gdajax._base.pytree import jit
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax.em import fit_incomplete
@@ -22,19 +22,19 @@ from gdajax.fitting.stats import Stats
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, kind_of
 from gdajax.kinds.plain import is_wide
-from gdajax.models.gaussian import Params
+from gdajax.models import Params
 from gdajax.scoring.fisher import fisher_basis, project
 from gdajax.scoring.imputation import impute
 from gdajax.sklearn._base import RULED_OUT, StreamingClassifier, as_attribute
 from gdajax.sklearn._batches import Batch
 
 
-@jax.jit
+@jit
 def _pooled(params: Params) -> Params:
     return params.pooled(params.counts / params.counts.sum())
 
 
-@jax.jit
+@jit
 def _linear_form(params: Params) -> tuple[Array, Array, Array]:
     """Slopes `(K, d)`, intercepts `(K,)`, and the scores' mean under the prior, a constant.
 

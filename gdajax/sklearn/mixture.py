@@ -12,7 +12,7 @@ from gdajax.em.fitting import RESTARTS
 from gdajax.em.problem import MAX_STEPS, TOLERANCE
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.kinds import KindLike
-from gdajax.models.mixture import Mixture, Sharing
+from gdajax.models import Mixture, Sharing
 from gdajax.sklearn._base import Classifier, marginalizes
 from gdajax.sklearn._batches import Batch
 from gdajax.sklearn._labels import by_label

@@ -18,9 +18,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gdajax._base.pytree import is_traced
-from gdajax.fitting.rounding import to_float32
+from gdajax.fitting.precision import to_float32
 from gdajax.fitting.stats import Stats
-from gdajax.models.base import Model
+from gdajax.models import Model
 from gdajax.storage.schema import WHOLE, FormatError, pack, refuse_setting, unpack
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]

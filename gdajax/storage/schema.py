@@ -15,18 +15,16 @@ from numpy.typing import NDArray
 from gdajax._base.origin import Origin
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
-from gdajax.covariance import Support
+from gdajax.covariance import FullCovariance, FullFactor, Support
 from gdajax.covariance.diagonal import DiagonalCovariance, DiagonalFactor
-from gdajax.covariance.full import FullCovariance, FullFactor
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.covariance.woodbury import WoodburyCovariance, WoodburyFactor, no_extra
 from gdajax.fitting.regularizers import OAS, Friedman, LedoitWolf, Ridge, ShrunkenCentroids
 from gdajax.fitting.stats import Stats
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
-from gdajax.models.base import Model
+from gdajax.models import Mixture, Model
 from gdajax.models.gaussian import Digits, Params
-from gdajax.models.mixture import Mixture
 from gdajax.models.sample import guessed_sample
 from gdajax.models.student import Student
 
@@ -169,6 +167,5 @@ def decode(node: Any, fetch: Callable[[str], NDArray[Any]]) -> Any:
     if {*node["fields"], *added} != set(" ".join(names).split()):
         raise FormatError(f"its {node['type']} has the fields {sorted(node['fields'])}")
     fields = {name: decode(field, fetch) for name, field in node["fields"].items()}
-    return kind(
-        **fields, **{name: make(fields) for name, make in added.items() if name not in fields}
-    )
+    made = {name: make(fields) for name, make in added.items() if name not in fields}
+    return kind(**fields, **made)

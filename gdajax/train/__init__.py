@@ -9,17 +9,6 @@ from gdajax.train.coordinates import Constrain, Free, unconstrain
 from gdajax.train.losses import blended_loss, discriminative_loss, generative_loss
 from gdajax.train.trainer import TrainInfo, fit
 
-__all__ = [
-    "Constrain",
-    "Free",
-    "TrainInfo",
-    "blended_loss",
-    "discriminative_loss",
-    "empty",
-    "fit",
-    "forget",
-    "generative_loss",
-    "grow",
-    "unconstrain",
-    "update",
-]
+__all__ = ["fit", "TrainInfo", "unconstrain", "Constrain", "Free"]
+__all__ += ["discriminative_loss", "generative_loss", "blended_loss"]
+__all__ += ["empty", "update", "forget", "grow"]

@@ -5,19 +5,17 @@ So one learning rate suits any units, and weight decay pulls toward the start.
 """
 
 from dataclasses import replace
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax._base.pytree import pytree
+from gdajax._base.pytree import jit, pytree
 from gdajax._kernels.arithmetic import log, matmul, sqrt
-from gdajax.covariance.full import FullFactor
+from gdajax.covariance import FullFactor
 from gdajax.kinds import kind_of
-from gdajax.models.base import check_model
-from gdajax.models.gaussian import Params
-from gdajax.models.mixture import Mixture
+from gdajax.models import Mixture, Params, check_model
 
 M = TypeVar("M", Params, Mixture)
 
@@ -71,11 +69,10 @@ class Constrain(Generic[M]):
     """The means' units: Cholesky factors `(G, d, d)`, or standard deviations `(G, d)`."""
 
     def __call__(self, free: Free) -> M:
-        model: M = _constrain(self, free)
-        return model
+        return cast(M, _constrain(self, free))
 
 
-@jax.jit
+@jit
 def _constrain(constrain: "Constrain[Any]", free: Free) -> Any:
     start, roots = constrain.start, constrain.roots
     check_model(start)
@@ -128,12 +125,11 @@ def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
         [[2.0], [12.0]]
     """
     check_trainable(model)
-    result: tuple[Free, Constrain[M]] = _unconstrain(model)
-    return result
+    return _unconstrain(model)
 
 
-@jax.jit
-def _unconstrain(model: Any) -> Any:
+@jit
+def _unconstrain(model: Any) -> tuple[Free, Constrain[Any]]:
     factor = gaussians_of(model).factor
     if isinstance(factor, FullFactor):
         return _zeros(model), Constrain(model, factor.cholesky())

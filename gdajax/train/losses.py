@@ -5,24 +5,22 @@ An integer weight repeats a row, and 0 deletes it whatever it holds. A bad value
 ValueError, or gives NaN under a transformation.
 """
 
-import functools
 from dataclasses import replace
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import SHARE
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin
+from gdajax._base.pytree import jit_with, map_nodes
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax._kernels.distances import Scorer
-from gdajax.fitting.rounding import map_nodes
-from gdajax.models.base import Model, check_model
+from gdajax.models import Model, check_model
 from gdajax.models.discriminant import discriminants
 from gdajax.scoring.evaluation import Prepare, borrowed_rows, evaluate
 
@@ -32,9 +30,7 @@ AnyModel = TypeVar("AnyModel", bound=Model)
 def labelled_rows(model: Model, x: Data, y: Data, weights: Data | None) -> Rows:
     """Checked rows with labels, their columns in the model's order."""
     check_model(model)
-    rows = Rows.of(borrowed_rows(model, x), y, weights, model.num_classes)
-    if rows.y.ndim != 1:
-        raise ValueError(f"y must be labels of shape ({len(rows.y)},), not {rows.y.shape}.")
+    rows = Rows.of(borrowed_rows(model, x), y, weights, model.num_classes).labelled()
     return replace(rows, names=model.origin.names)
 
 
@@ -76,7 +72,7 @@ def _blended(model: Model, blend: Array) -> Scorer:
     return scores
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_with(0)
 def _mean_loss(prepare: Prepare, model: Model, chunk: Chunk, blend: Array | None) -> Array:
     x, labels, weights = centred(model, chunk)
     blend = None if blend is None else blend.astype(x.dtype)

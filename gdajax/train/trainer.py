@@ -1,6 +1,5 @@
 """A training loop as one `scan`, for any Optax optimiser."""
 
-import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,19 +11,12 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data, first_index
-from gdajax._base.checks import check_count
-from gdajax._base.extras import require
+from gdajax._base.checks import check_count, require
 from gdajax._base.faults import Faults
+from gdajax._base.pytree import jit_with
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide
-from gdajax.train.coordinates import (
-    Free,
-    M,
-    check_trainable,
-    gaussians_of,
-    unconstrain,
-    with_gaussians,
-)
+from gdajax.train import coordinates
 from gdajax.train.losses import at_zero, centred, discriminative_loss, labelled_rows
 
 LEARNING_RATE = 0.03
@@ -39,7 +31,7 @@ class TrainInfo(NamedTuple):
 
 
 def fit(
-    model: M,
+    model: coordinates.M,
     x: Data,
     y: Data,
     *,
@@ -50,7 +42,7 @@ def fit(
     weights: Data | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
-) -> tuple[M, TrainInfo]:
+) -> tuple[coordinates.M, TrainInfo]:
     """Improve a `Params` or a `Mixture` by gradient steps in the coordinates of `unconstrain`.
 
     `loss` and `optimizer` are part of the compiled program, so reuse the same objects to reuse it.
@@ -81,7 +73,7 @@ def fit(
         >>> print(f"{info.losses[0]:.2f} to {info.losses[-1]:.2f}")
         0.51 to 0.44
     """
-    check_trainable(model)
+    coordinates.check_trainable(model)
     rows = labelled_rows(model, x, y, weights)
     if batch_size is not None:
         batch_size = check_count(batch_size, "batch_size")
@@ -91,7 +83,7 @@ def fit(
         raise TypeError(f"loss must be a function such as discriminative_loss, not {loss!r}.")
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer must be such as optax.adam(0.01) gives, not {optimizer!r}.")
-    trained: M
+    trained: coordinates.M
     trained, losses, faults = _fit(
         model,
         rows.whole(),
@@ -131,7 +123,7 @@ def _batches(rows: tuple[Array, Array, Array], size: int) -> Callable[[Array], A
     return draw
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
+@jit_with(4, 5, 6, 7)
 def _fit(
     model: Any,
     chunk: Chunk,
@@ -146,19 +138,21 @@ def _fit(
     if optimizer is None:
         optimizer = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, num_steps))
     optimizer = optax.with_extra_args_support(optimizer)
-    zeros, constrain = unconstrain(at_zero(model))
+    zeros, constrain = coordinates.unconstrain(at_zero(model))
     if not frozen < zeros.keys():
         raise ValueError(f"freeze takes some but not all of {list(zeros)}, not {sorted(frozen)}.")
     rows = centred(model, chunk)
     draw = None if batch_size is None else _batches(rows, batch_size)
 
-    def step(carry: tuple[Free, Any], index: Array) -> tuple[tuple[Free, Any], Array]:
+    def step(
+        carry: tuple[coordinates.Free, Any], index: Array
+    ) -> tuple[tuple[coordinates.Free, Any], Array]:
         free, state = carry
         batch, scale = rows, 1
         if draw is not None and key is not None:
             batch, scale = draw(jax.random.fold_in(key, index))
 
-        def objective(free: Free) -> Array:
+        def objective(free: coordinates.Free) -> Array:
             return scale * loss(constrain(zeros | free), *batch[:2], weights=batch[2])
 
         value, grad = jax.value_and_grad(objective)(free)
@@ -170,7 +164,7 @@ def _fit(
     free = {name: part for name, part in zeros.items() if name not in frozen}
     (free, _), losses = lax.scan(step, (free, optimizer.init(free)), jnp.arange(num_steps))
     trained = constrain(zeros | free)
-    gaussians = gaussians_of(trained)
+    gaussians = coordinates.gaussians_of(trained)
     sound = all_finite(rows[2], gaussians.offsets, gaussians.factor.log_det())
     diverged = "Training diverged: the loss is not finite after {at} steps. "
     faults = Faults.of(
@@ -179,8 +173,9 @@ def _fit(
             diverged + "Lower the learning rate.": ~jnp.append(jnp.isfinite(losses), sound),
         }
     )
-    offsets, factor, prior = faults.spoil(
-        (gaussians.offsets, gaussians.factor, trained.class_prior)
+    parts = gaussians.offsets, gaussians.factor, trained.class_prior
+    offsets, factor, prior = faults.spoil(parts)
+    trained = coordinates.with_gaussians(
+        trained, origin=model.origin, offsets=offsets, factor=factor
     )
-    trained = with_gaussians(trained, origin=model.origin, offsets=offsets, factor=factor)
     return replace(trained, class_prior=prior), losses, faults

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from gdajax._base.arrays import (
     AnyArray,
@@ -61,7 +61,7 @@ class Scored(NamedTuple):
     shares: Float[Array, " n"]
     """The weights, normalised."""
 
-    def mean(self, values: Float[Array, " n"]) -> Array:
+    def mean(self, values: Shaped[Array, " n"]) -> Array:
         return (self.shares * values).sum()
 
     def of_truth(self, values: Float[Array, "n k"]) -> Float[Array, " n"]:

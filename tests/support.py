@@ -3,6 +3,7 @@
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -91,7 +92,7 @@ def gaussian_posterior(prior, means, covariances, x):
     return special.softmax(gaussian_log_joint(prior, means, covariances, x), -1)
 
 
-def check_lowering(function, *arguments):
+def check_lowering(function, *arguments, multiplies=True):
     """It exports for a TPU and a GPU, with no float64, host callback or rounded product."""
     program = jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
     lines = [line for line in program.mlir_module().splitlines() if not line.startswith("#loc")]
@@ -99,8 +100,15 @@ def check_lowering(function, *arguments):
     products = [line for line in lines if "stablehlo.dot_general" in line]
     if splitting_pays():  # Those parts add up to the float32 product; see test_accelerator_forms.
         products = [line for line in products if "xbf16>" not in line]
-    assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
+    assert products or not multiplies
+    assert all("[HIGHEST, HIGHEST]" in line for line in products)
 
 
 def central_difference(function, point, direction, step=1e-6):
     return (function(point + step * direction) - function(point - step * direction)) / (2 * step)
+
+
+def scalar(tree):
+    """A fixed mixture of every float in a pytree."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind == "f"]
+    return sum((jnp.cos(jnp.arange(leaf.size)) * leaf.ravel()).sum() for leaf in leaves)

@@ -118,7 +118,7 @@ class Safeguard:
         covariance, support = reference.factor.covariance(), reference.factor.support
         pooled = covariance if reference.shared else covariance.pooled(shares)
         centres = lax.stop_gradient(reference.offsets) if yields else None
-        unit = cls(pooled.factor(support)[0], floor, reference.fallback.max() > 0, centres)
+        unit = cls(pooled.factor(support)[0], floor[None], reference.fallback.max() > 0, centres)
         tightness = divide(support.size, unit._traces(reference.factor))
         return replace(unit, amounts=floor * jnp.minimum(1, TIGHT_CLASS * tightness))
 

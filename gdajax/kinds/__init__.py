@@ -22,7 +22,7 @@ def kind_of(covariance: KindLike, feature: str | None = None) -> Kind:
         )
     if feature is not None and feature not in kind.supports:
         raise ValueError(
-            f"{FEATURES[feature]} takes covariance='full', 'diagonal' or 'spherical', or a Kind "
+            f"{FEATURES[feature]} take covariance='full', 'diagonal' or 'spherical', or a Kind "
             f"that supports {feature!r}, which {covariance!r} does not."
         )
     return kind

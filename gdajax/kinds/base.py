@@ -17,14 +17,9 @@ Route: TypeAlias = Callable[[Origin, Moments], Covariance]
 
 Statistics: TypeAlias = Literal["full", "diagonal", "spherical"]
 
-FEATURES = {
-    "em": "An EM fit",
-    "bayes": "A Bayesian fit",
-    "train": "Training",
-    "p_values": "p_values",
-    "from_moments": "from_moments",
-    "rescaling": "A change of the columns' units",
-}
+# What a kind may declare, each with the subject of the sentence that refuses one which does not.
+FEATURES = {"em": "EM fits", "bayes": "Bayesian fits", "train": "Training runs"}
+FEATURES |= {"p_values": "P-values", "from_moments": "Given moments", "rescaling": "Rescalings"}
 STRUCTURES: dict[str, type[StoredCovariance]] = {
     "full": FullCovariance,
     "diagonal": DiagonalCovariance,

@@ -17,11 +17,11 @@ from gdajax._kernels.cholesky import inverse_cholesky
 from gdajax._kernels.gamma import log_gamma_height
 from gdajax._kernels.roots import cholesky_from_root
 
-Blocks = Float[Array, "g b p p"]
+Blocks = Float[Array, "#g b p p"]
 Live = Bool[Array, "b p"]
 
 
-def product(a: Blocks, b: Blocks) -> Blocks:
+def product(a: Float[Array, "#g b m p"], b: Float[Array, "#g b p p"]) -> Float[Array, "g b m p"]:
     return a * b if a.shape[-1] == 1 else matmul(a, b)
 
 

@@ -97,7 +97,7 @@ class Observations:
 
     def log_densities(
         self, layout: Layout, cells: int, means: Array, whitening: Blocks, mixing: Array
-    ) -> Float[Array, "b n"]:
+    ) -> Float[Array, "blocks n"]:
         """log Σ_m w_km·N(x; μ_km, Σ_km) for each row's own class, less the baseline."""
         means = layout.by_place(means).reshape(*mixing.shape, -1) - self.centres[:, None]
         whitening = layout.by_class(whitening)
@@ -226,13 +226,11 @@ class MixtureClassifier:
         logs = seen.log_densities(layout, frame.cells, drawn.means, drawn.whitening, mixing)
         numpyro.factor("likelihood", (seen.weights * logs).sum() + labels)
         if not layout.shared:
-            frame = replace(
-                frame, counts=layout.by_place(frame.counts), df=layout.by_place(frame.df)
-            )
             means, whitening = layout.by_place(drawn.means), layout.by_place(drawn.whitening)
             drawn = drawn._replace(means=means, whitening=whitening)
         joint = (shares[:, None] * mixing).ravel()
-        components = models.as_params(frame, drawn, joint, layout.shared is True)
+        rows = frame.rows if layout.shared else layout.by_place(frame.rows)
+        components = models.as_params(frame, drawn, joint, rows, layout.shared is True)
         bad = jnp.isnan(components.class_prior).any()
         return Mixture(components, *nan_if(bad, (mixing, shares)), layout.shared)
 

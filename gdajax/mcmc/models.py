@@ -72,16 +72,18 @@ def gaussians(frame: Frame, prior: priors.AnyPrior, whiten: bool) -> sites.Gauss
     return (sites.whitened_gaussians if whiten else sites.plain_gaussians)(frame, prior)
 
 
-def as_params(frame: Frame, drawn: sites.Gaussians, class_prior: Array, shared: bool) -> Params:
-    """A draw in the units of the data."""
-    whitening, count = drawn.whitening, len(frame.counts)
+def as_params(
+    frame: Frame, drawn: sites.Gaussians, prior: Array, rows: Array, shared: bool
+) -> Params:
+    """A draw in the units of the data. `rows` is the weight behind each of its covariances."""
+    whitening, count = drawn.whitening, len(drawn.means)
     whitening = whitening if shared else jnp.repeat(whitening, count // len(whitening), 0)
-    parts = frame.offsets(drawn.means), frame.factor(whitening), class_prior
+    parts = frame.offsets(drawn.means), frame.factor(whitening), prior
     parts = nan_if(jnp.isnan(frame.unit).any(), parts)
     params = Params.assemble(frame.origin, *parts, frame.kind, shared)
     if drawn.strength is None:
         return params
-    pooling = divide(drawn.strength, drawn.strength + frame.rows)
+    pooling = divide(drawn.strength, drawn.strength + rows)
     return replace(params, shrinkage=jnp.repeat(pooling, count // len(pooling)))
 
 
@@ -119,7 +121,7 @@ class Classifier:
             self.class_prior, frame.concentration, frame.counts, self.whiten
         )
         numpyro.factor("likelihood", sites.log_likelihood(frame, drawn) + labels)
-        return as_params(frame, drawn, shares, self.shared)
+        return as_params(frame, drawn, shares, frame.rows, self.shared)
 
     def watched(self, params: Params, _: Array) -> dict[str, Array]:
         """The quantities whose convergence is checked."""

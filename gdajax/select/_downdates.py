@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from gdajax._base.arrays import on_host
 from gdajax._base.faults import if_needed
@@ -48,9 +48,9 @@ is_finite = jit(all_finite)
 class Sample:
     """Labelled rows on the device, moved to lie near zero if they would otherwise lose digits."""
 
-    x: Float[Array, "n d"]
-    y: Int[Array, " n"]
-    weights: Float[Array, " n"] | None
+    x: Shaped[Array, "n_or_0 d"]
+    y: Shaped[Array, " n"]
+    weights: Shaped[Array, " n"] | None
     num_classes: int = static()
     uneven: bool = static()
     """Whether a row may be `dominant`. If none is, the work for such rows need not be compiled."""

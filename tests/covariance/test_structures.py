@@ -10,7 +10,9 @@ import pytest
 import gdajax as gda
 from experiments.data import fit_quietly
 from gdajax._base.rows import Rows
+from gdajax.fitting.regularizers import as_pytree
 from gdajax.fitting.sharpening import Source
+from gdajax.kinds import kind_of
 from gdajax.kinds.plain import Wide
 from tests.support import central_difference, close, random_data
 
@@ -131,7 +133,7 @@ def results(name, shared):
 
     kind = gda.LowRank(2) if name == "low-rank" else "full"
     rules = {
-        label: gda.regularizers.as_pytree(rule, kind) for label, (rule, _) in REGULARIZERS.items()
+        label: as_pytree(rule, kind_of(kind).compact) for label, (rule, _) in REGULARIZERS.items()
     }
 
     @jax.jit
@@ -290,7 +292,7 @@ def test_many_low_rank_classes_stay_small_or_are_refused():
         return jax.tree.leaves(jax.eval_shape(fit, x, y))
 
     assert max(leaf.size for leaf in leaves(gda.Friedman(0, 0.1, False))) == 500 * 4 * 768
-    with pytest.raises(ValueError, match=r"LowRank\(4\) cannot be pooled over 500 classes"):
+    with pytest.raises(ValueError, match=r"Subspaces of rank 4 cannot be pooled over 500 classes"):
         leaves(gda.Friedman(0.5, 0.1))
 
 

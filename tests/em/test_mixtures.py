@@ -140,7 +140,7 @@ def test_the_modes_are_found_and_the_criteria_agree_with_scoring():
     for k in range(3):
         agreement = np.mean((found == MODES)[k == Y])
         assert max(agreement, 1 - agreement) >= 0.95
-    close(info.bic, gda.criteria.bic(model, X, Y), 1e-9)
+    close(info.bic, gda.select.bic(model, X, Y), 1e-9)
     assert info.converged and info.history[info.num_steps - 1] == info.history[-1]
 
 
@@ -184,7 +184,7 @@ def test_bic_chooses_a_count_for_each_class():
     x = np.where((Y == 1)[:, None], base_data()[0], two_modes(gap=12)[0])
     model, info = gda.select_mixture(KEY, x, Y, candidates=(2, 1))
     assert info.num_components == (2, 1, 2) == tuple(model.num_components.tolist())
-    close(info.bic[0].sum(), gda.criteria.bic(gda.fit(x, Y, unbiased=False), x, Y), 1e-8)
+    close(info.bic[0].sum(), gda.select.bic(gda.fit(x, Y, unbiased=False), x, Y), 1e-8)
     close(info.bic.min(0).sum(), info.fit.bic, 1e-2)
 
 

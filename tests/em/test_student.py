@@ -62,7 +62,7 @@ def test_infinite_df_is_the_gaussian_fit(x64):
     model, info = gda.fit_student(x, Y, df=np.inf, shared=True)
     plain = gda.fit(x, Y, shared=True, unbiased=False)
     close(gda.log_joint(model, x), gda.log_joint(plain, x), 1e-10)
-    close(info.bic, gda.criteria.bic(plain, x, Y), 1e-9)
+    close(info.bic, gda.select.bic(plain, x, Y), 1e-9)
 
 
 def test_the_likelihood_climbs_for_any_tails(x64):

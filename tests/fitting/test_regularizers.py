@@ -9,6 +9,7 @@ from sklearn import datasets
 import gdajax as gda
 from experiments.accuracy import few_rows
 from experiments.data import fit_quietly
+from gdajax.fitting.regularizers import as_pytree
 from tests.support import LDA, QDA, UNIT_FREE_KINDS, close, over_kinds, random_data, textbook
 
 X, Y = random_data()
@@ -190,7 +191,7 @@ def test_a_changed_value_outside_a_regularizer_is_seen_and_an_unchanged_one_is_n
         close(params.variances, plain + amount * pooled, 0, 1e-5)
 
     def key():
-        return jax.tree.structure(gda.regularizers.as_pytree(rule, "full"))
+        return jax.tree.structure(as_pytree(rule))
 
     first = key()
     check(0)

@@ -1,4 +1,4 @@
-"""One table of public functions, under jit, vmap, scan, grad and export."""
+"""The way from rows to every result of a Gaussian model, under jit, vmap, scan and grad."""
 
 import functools
 
@@ -21,6 +21,7 @@ from tests.support import (
     gaussian_posterior,
     over_kinds,
     random_data,
+    scalar,
     textbook,
 )
 
@@ -73,12 +74,6 @@ def data_sets(count):
     return xs, ys, np.random.default_rng(0).uniform(1.2, 2, ys.shape)
 
 
-def scalar(tree):
-    """A fixed mixture of every float in a pytree."""
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind == "f"]
-    return sum((jnp.cos(jnp.arange(leaf.size)) * leaf.ravel()).sum() for leaf in leaves)
-
-
 def assert_gradient_matches(function, *point):
     flat, rebuild = jax.flatten_util.ravel_pytree(point)
     value_and_slope = jax.jit(jax.value_and_grad(lambda v: scalar(function(*rebuild(v)))))
@@ -90,9 +85,8 @@ def assert_gradient_matches(function, *point):
 
 
 @over_kinds([QDA, LDA, NAIVE_BAYES])
-def test_vmap_equals_a_loop_and_traces_once(kind):
-    chex.clear_trace_counter()
-    mapped = jax.jit(jax.vmap(chex.assert_max_traces(pipeline(kind), n=1)))
+def test_vmap_equals_a_loop(kind):
+    mapped = jax.jit(jax.vmap(pipeline(kind)))
     for batch in data_sets(2), [array[2:] for array in data_sets(4)]:
         with jax.numpy_rank_promotion("raise"):
             results = jax.tree.map(np.asarray, mapped(*batch))
@@ -103,6 +97,21 @@ def test_vmap_equals_a_loop_and_traces_once(kind):
                 atol=5e-4,
                 rtol=1e-4,
             )
+
+
+@over_kinds([QDA, LDA, NAIVE_BAYES])
+def test_new_values_trace_nothing_and_a_new_shape_does(kind, caplog):
+    def traces(x, y, weights):
+        caplog.clear()
+        with jax.log_compiles():
+            gda.log_posterior(gda.fit(x, y, weights=weights, **kind), x)
+            pipeline(kind)(x, y, weights)
+        return caplog.text.count("Finished tracing")
+
+    first, second = zip(*data_sets(2), strict=True)
+    traces(*first)
+    assert traces(*second) == 0
+    assert traces(*(np.r_[array, array[:1]] for array in second)) > 0
 
 
 @over_kinds()

@@ -31,7 +31,7 @@ def dense_fit(x, y, regularizer=None, **kind):
 
 
 def assert_same_model(wide, dense, queries):
-    assert "LowRank" in type(wide.factor).__name__ and "Full" in type(dense.factor).__name__
+    assert "Woodbury" in type(wide.factor).__name__ and "Full" in type(dense.factor).__name__
     close(gda.log_joint(wide, queries), gda.log_joint(dense, queries), 1e-7, rtol=1e-9)
     for name in "shrinkage", "fallback", "kept_features":
         close(getattr(wide, name), getattr(dense, name), 1e-9)

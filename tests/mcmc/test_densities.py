@@ -207,7 +207,8 @@ def test_redundant_columns_leave_the_density_as_it_was():
     narrow_model, wide_model = (model_of(x, QDA, whiten=True) for x in (X, wide))
     kept, rng = np.array([0, 2, 4]), np.random.default_rng(1)
     small, large = (
-        np.asarray(lower_triangle(np.arange(t)[None, None], d))[0, 0] for d, t in ((3, 6), (5, 15))
+        np.asarray(lower_triangle(np.arange(t * 1.0)[None, None], d), int)[0, 0]
+        for d, t in ((3, 6), (5, 15))
     )
     below = np.tril_indices(3)
     narrow = jax.tree.map(lambda z: rng.normal(size=(4, *z.shape)), latent_shapes(narrow_model))

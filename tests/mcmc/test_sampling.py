@@ -253,7 +253,7 @@ def test_bad_data_are_named():
     ("options", "error", "message"),
     [
         ({"prior": bayes.Prior()}, TypeError, "must be an mcmc.Prior"),
-        ({"mixing_prior": -1.0}, ValueError, "one positive number"),
+        ({"mixing_prior": -1.0}, ValueError, "one number, positive"),
         ({"mixing_prior": dist.Dirichlet(np.ones(2))}, ValueError, "must be a number"),
         ({"y": np.eye(3)[Y]}, ValueError, "takes labels"),
     ],

@@ -45,7 +45,7 @@ def test_read_outs_take_batch_axes():
     close(models.means[4], MEANS.reshape(2, 2, 3), 1e-12)
     close(models.covariances[4], COVARIANCES.reshape(2, 2, 3, 3), 1e-12)
     assert "2 classes, 3 features, 2 components" in repr(models) and "batch=(5,)" in repr(models)
-    assert gda.criteria.num_parameters(models).tolist() == [1 + 2 + 4 * (3 + 6)] * 5
+    assert gda.select.num_parameters(models).tolist() == [1 + 2 + 4 * (3 + 6)] * 5
 
 
 def test_draws_have_the_moments_of_the_mixture():

@@ -257,7 +257,7 @@ def test_bad_input_is_named(x64, function):
 
 
 def test_bad_grids_and_endless_refits_are_refused(x64, monkeypatch):
-    with pytest.raises(ValueError, match="pooling must lie between 0 and 1"):
+    with pytest.raises(ValueError, match="pooling must be between 0 and 1"):
         loo_friedman_grid(X, Y, pooling=[0.5, 2])
     monkeypatch.setattr("gdajax.select._downdates.MOST_REFIT_WORK", 100)
     with pytest.raises(ValueError, match="36 rows of 4 features would each need"):

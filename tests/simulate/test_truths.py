@@ -116,5 +116,5 @@ def test_bad_settings_are_named():
         friedman_setting("spherical", 6)
     with pytest.raises(ValueError, match="has a variance of 0"):
         friedman_setting("unequal-ellipsoidal", 19)
-    with pytest.raises(ValueError, match="separation must be a finite number"):
+    with pytest.raises(ValueError, match="separation must be one number, finite and not negative"):
         random_model(KEY, num_classes=2, num_features=2, separation=-1)

@@ -32,6 +32,17 @@ gc.set_threshold(200_000)  # Tracing makes very many small objects.
 jaxtyping.install_import_hook("gdajax", f"{shapes.__name__}.check")
 
 
+def pytest_configure(config):
+    # In pyproject.toml, these filters would import gdajax before that hook is in place.
+    for rule in (
+        "error::gdajax.FallbackWarning",
+        "error::gdajax.PrecisionWarning",
+        "error::RuntimeWarning:gdajax",
+        "ignore::gdajax.FewRowsWarning",
+    ):
+        config.addinivalue_line("filterwarnings", rule)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
     """Thousands of live programs would exhaust the process's memory mappings."""

@@ -113,7 +113,9 @@ CALLS = {
         gda.merge_all(jax.vmap(stats, (0, None))(jnp.stack([x, 2 * x]), y))
     ),
     gda.estimate: lambda x, y: moments(gda.estimate(stats(x, y))),
-    gda.from_moments: lambda x, y: gda.from_moments(x[:3], x.T @ x, shared=True).covariances,
+    gda.from_moments: lambda x, y: (
+        gda.from_moments(x[:3], jnp.eye(3) + x[0, 0] ** 2, shared=True).covariances
+    ),
     gda.diagnose: lambda x, y: gda.diagnose(qda(x)).condition,
     gda.fit_mixture: lambda x, y: (
         gda.fit_mixture(None, x, y, num_components=2, init=X[:, 0].argsort() % 2 == Y % 2, **STEPS)[

@@ -92,7 +92,7 @@ def gaussian_posterior(prior, means, covariances, x):
     return special.softmax(gaussian_log_joint(prior, means, covariances, x), -1)
 
 
-def check_lowering(function, *arguments, multiplies=True):
+def check_lowering(function, *arguments, multiplies=True, precise=True):
     """It exports for a TPU and a GPU, with no float64, host callback or rounded product."""
     program = jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
     lines = [line for line in program.mlir_module().splitlines() if not line.startswith("#loc")]
@@ -101,7 +101,7 @@ def check_lowering(function, *arguments, multiplies=True):
     if splitting_pays():  # Those parts add up to the float32 product; see test_accelerator_forms.
         products = [line for line in products if "xbf16>" not in line]
     assert products or not multiplies
-    assert all("[HIGHEST, HIGHEST]" in line for line in products)
+    assert not precise or all("[HIGHEST, HIGHEST]" in line for line in products)
 
 
 def central_difference(function, point, direction, step=1e-6):

@@ -31,7 +31,7 @@ def test_the_table_has_every_public_function_and_model():
     assert classes - {gda.Model} <= {type(model(name, np.float32(X))) for name in MODELS}
 
 
-def check_transformations(function, differentiable=True):
+def check_transformations(function, differentiable=True, precise=True):
     """One mapped program holds two data sets, and steps to either side of the first."""
     direction = np.random.default_rng(0).normal(size=X.shape)
     other = random_data(1, *X.shape)
@@ -52,12 +52,14 @@ def check_transformations(function, differentiable=True):
         if differentiable:
             expected = (totals[2] - totals[3]) / (2 * STEP)
             close(np.vdot(slopes[0], direction), expected, 1e-6, rtol=1e-5)
-    check_lowering(function, np.float32(X), np.int32(Y), multiplies=False)
+    check_lowering(function, np.float32(X), np.int32(Y), multiplies=False, precise=precise)
 
 
 @pytest.mark.parametrize("function", CALLS, ids=PUBLIC.get)
 def test_function(function):
-    check_transformations(CALLS[function], function not in WITHOUT_GRADIENT)
+    # NumPyro's own products, in the steps of NUTS, have JAX's default precision.
+    precise = function not in (gda.mcmc.sample, gda.mcmc.sample_mixture)
+    check_transformations(CALLS[function], function not in WITHOUT_GRADIENT, precise)
 
 
 @pytest.mark.parametrize("name", MODELS)

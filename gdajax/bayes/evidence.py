@@ -25,7 +25,7 @@ def log_evidence(posterior: Posterior) -> Float[Array, ""]:
     `compare` does. It is sensitive to the prior's strength, which `vmap` can sweep.
 
     Example:
-        >>> import gdajax as gda
+        >>> import jax, gdajax as gda
         >>> def evidence(strength):
         ...     prior = gda.bayes.Prior(strength=strength)
         ...     return log_evidence(fit([[-2.0], [0.0], [0.0], [2.0]], [0, 0, 1, 1], prior=prior))

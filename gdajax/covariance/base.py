@@ -233,6 +233,8 @@ class Factor(ABC):
         return self.covariance().factor(support)[0]
 
 
-def worst_inflation(kept: Bool[Array, " d"], usable: Bool[Array, "g d"], inflation: Array) -> Array:
+def worst_inflation(
+    kept: Bool[Array, " d"], usable: Bool[Array, "g #d"], inflation: Array
+) -> Array:
     """The inflation `(G,)`, or infinity where a kept column has no usable variance."""
     return jnp.where((usable | ~kept[None]).all(-1), inflation, jnp.inf)

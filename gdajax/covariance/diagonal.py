@@ -58,7 +58,7 @@ class DiagonalCovariance(IndependentCovariance):
 
 @pytree
 class DiagonalFactor(Factor):
-    inverse_sds: Float[Array, "g d_or_1"]
+    inverse_sds: Float[Array, "*batch g d_or_1"]
     """One column wide when every feature has the same variance."""
     support: Support
 

@@ -201,7 +201,7 @@ class RootCovariance(FullCovariance):
 
 @pytree
 class FullFactor(Factor):
-    whitening: Float[Array, "g d d"]
+    whitening: Float[Array, "*batch g d d"]
     """The inverse Cholesky factors, with zeros for dropped columns. The lower triangle is read."""
     support: Support
 

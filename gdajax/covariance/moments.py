@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt, weighted_sum
@@ -126,6 +126,6 @@ def identity_intensity(
     return jnp.where(whole, 1, error / jnp.where(whole, 1, spread))
 
 
-def by_group(values: Float[Array, " k"], shared: bool) -> Float[Array, " g"]:
+def by_group(values: Shaped[Array, " k"], shared: bool) -> Shaped[Array, " g"]:
     """Totals for each covariance: the classes' own values, or their sum if they share one."""
     return values.sum(keepdims=True) if shared else values

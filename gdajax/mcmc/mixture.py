@@ -280,7 +280,7 @@ def mixture_model(
         >>> import gdajax as gda
         >>> parts = gda.from_moments([[-4.0], [4.0]], [[1.0]], shared=True)
         >>> x, start = [[-5.0], [-3.0], [3.0], [5.0]], Mixture.of(parts, [[1, 1]])
-        >>> model = functools.partial(mixture_model, x, [0, 0, 0, 0], start, num_components=2)
+        >>> model = lambda: mixture_model(x, [0, 0, 0, 0], start, num_components=2)
         >>> jax.eval_shape(lambda: numpyro.handlers.seed(model, 0)().means).shape
         (1, 2, 1)
     """

@@ -124,6 +124,8 @@ def _relative_distances(params: Params, _: None) -> Scorer:
         along = matmul(whitened, axes.T)
         across = whitened - matmul(along, axes)
         background = (across**2).sum(-1) + (along**2 / (1 + variances[None])).sum(-1)
-        return distances(x).min(-1) - background
+        # The derivative of `min` compares its result with a copy that may be rounded otherwise.
+        squares = distances(x)
+        return jnp.take_along_axis(squares, squares.argmin(-1, keepdims=True), 1)[:, 0] - background
 
     return relative

@@ -13,17 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    aligned,
-    as_array,
-    borrow,
-    first_index,
-    float_type,
-    on_host,
-)
-from gdajax._base.checks import check_count, rescaled
+from gdajax._base.arrays import AnyArray, Data, aligned, as_array, borrow, float_type, on_host
+from gdajax._base.checks import check_count, first_index, rescaled
 from gdajax._base.chunks import hand_over
 from gdajax._base.faults import Faults
 from gdajax._base.frames import column_names, numbering

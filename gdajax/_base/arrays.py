@@ -132,10 +132,3 @@ def on_host(array: AnyArray) -> bool:
     if isinstance(array, Array):
         return not is_traced(array) and array.is_fully_addressable
     return True
-
-
-def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...] | None:
-    """The position of the first True, or None."""
-    if not mask.any():
-        return None
-    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
-from gdajax._base.arrays import AnyArray, Data, as_array, first_index, float_type, on_host
+from gdajax._base.arrays import AnyArray, Data, as_array, float_type, on_host
 from gdajax._base.frames import by_class
 from gdajax._base.pytree import is_traced
 from gdajax._kernels.platforms import memory_bytes
@@ -132,3 +133,10 @@ def rescaled(weights: AnyArray) -> AnyArray:
     _, exponent = np.frexp(weights.max(initial=0))
     near_one: AnyArray = weights if abs(exponent) < 32 else np.ldexp(weights, -exponent)
     return near_one
+
+
+def first_index(mask: NDArray[np.bool_]) -> tuple[int, ...] | None:
+    """The position of the first True, or None."""
+    if not mask.any():
+        return None
+    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))

@@ -8,17 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import (
-    AnyArray,
-    Data,
-    aligned,
-    as_array,
-    borrow,
-    first_index,
-    float_type,
-    on_host,
-)
-from gdajax._base.checks import check_count, check_representable
+from gdajax._base.arrays import AnyArray, Data, aligned, as_array, borrow, float_type, on_host
+from gdajax._base.checks import check_count, check_representable, first_index
 from gdajax._base.chunks import chunk_length, hand_over, spans
 from gdajax._base.frames import Names, column_names, describe_column, numbering
 from gdajax._base.origin import Origin, loses_digits

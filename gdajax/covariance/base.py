@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -234,7 +235,15 @@ class Factor(ABC):
 
 
 def worst_inflation(
-    kept: Bool[Array, " d"], usable: Bool[Array, "g #d"], inflation: Array
+    kept: Bool[Array, " d"], usable: Bool[Array, "g d_or_1"], inflation: Array
 ) -> Array:
     """The inflation `(G,)`, or infinity where a kept column has no usable variance."""
     return jnp.where((usable | ~kept[None]).all(-1), inflation, jnp.inf)
+
+
+def map_matrices(function: Any, *factors: Factor) -> Factor:
+    """Apply a function to the arrays of factors that have one entry for each matrix."""
+    own: Any = factors
+    arrays = jax.tree.map(function, *(replace(factor, support=None) for factor in own))
+    mapped: Factor = replace(arrays, support=factors[0].support)
+    return mapped

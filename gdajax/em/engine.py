@@ -14,19 +14,12 @@ from gdajax._base.pytree import is_traced, jit
 from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, repeated, take
 from gdajax._kernels.blocks import Blocks, block_rows, in_blocks
 from gdajax._kernels.devices import Axes, on_devices
+from gdajax.covariance.base import map_matrices
 from gdajax.em.basis import Basis
 from gdajax.em.expectation import Components, Design, Gaussian, by_covariance, expect
 from gdajax.em.loop import Info, Run, climb, warn_of_trouble
-from gdajax.em.maximization import (
-    Expected,
-    Floored,
-    GaussianFourth,
-    Safeguard,
-    map_matrices,
-    maximize,
-    rows_needed,
-)
-from gdajax.em.problem import Problem
+from gdajax.em.maximization import Expected, Floored, Safeguard, maximize, rows_needed
+from gdajax.em.problem import GaussianFourth, Problem
 from gdajax.fitting.ranges import out_of_range
 from gdajax.kinds import structure_of
 from gdajax.models import Mixture, Params, normalise_prior

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.arrays import AnyArray, Data, as_array, first_index, on_host
-from gdajax._base.checks import check_count
+from gdajax._base.arrays import AnyArray, Data, as_array, on_host
+from gdajax._base.checks import check_count, first_index
 from gdajax._base.frames import by_class
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.covariance import DiagonalFactor, FullFactor

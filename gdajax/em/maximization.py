@@ -1,7 +1,7 @@
 """The M step: the `Step` of `fit`, with the dropped columns and the fallback fixed beforehand."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._base.pytree import pytree
-from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, repeated, sqrt
+from gdajax._kernels.arithmetic import divide, matmul, repeated, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
 from gdajax.covariance import Covariance, Factor, FullFactor, StoredCovariance, Support
-from gdajax.covariance.moments import Moments, standardised_trace
-from gdajax.fitting.regularizers import Regularizer, requirement
+from gdajax.covariance.base import map_matrices
+from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats
 from gdajax.fitting.step import Evidence, Step
 from gdajax.models import Params, Sharing
@@ -59,38 +59,8 @@ def rows_needed(correlated: bool, support: Support) -> Array | int:
     return support.size + 1 if correlated else 2
 
 
-def map_matrices(function: Any, *factors: Factor) -> Factor:
-    """Apply a function to the arrays of factors that have one entry for each matrix."""
-    own: Any = factors
-    arrays = jax.tree.map(function, *(replace(factor, support=None) for factor in own))
-    mapped: Factor = replace(arrays, support=factors[0].support)
-    return mapped
-
-
 def _choose(flags: Bool[Array, " g"], if_true: Factor, if_false: Factor) -> Factor:
     return map_matrices(lambda a, b: jax.vmap(jnp.where)(flags, a, b), if_true, if_false)
-
-
-@pytree
-class GaussianFourth:
-    """A regularizer that is given a Gaussian's fourth moments where none have been measured."""
-
-    regularizer: Regularizer
-
-    def __call__(self, moments: Moments) -> Moments:
-        squares = moments.covariance.square_trace(inverse_sqrt(moments.scale))
-        trace = standardised_trace(moments.covariance, moments.scale)
-        fourth = 2 * squares + (trace**2 if moments.covariance.correlated else squares)
-        if moments.fourth is not None:
-            fourth = jnp.where(moments.fourth < 0, fourth, moments.fourth)
-        return self.regularizer(moments.replace(fourth=fourth))
-
-    @property
-    def requirement(self) -> str:
-        return requirement(self.regularizer)
-
-    def __repr__(self) -> str:
-        return repr(self.regularizer)
 
 
 @pytree

@@ -15,11 +15,13 @@ from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
+from gdajax._kernels.arithmetic import inverse_sqrt
 from gdajax.covariance import Moments
+from gdajax.covariance.moments import standardised_trace
 from gdajax.em.basis import may_need_basis
-from gdajax.em.maximization import FLOOR, GaussianFourth
+from gdajax.em.maximization import FLOOR
 from gdajax.fitting.estimation import estimate_from
-from gdajax.fitting.regularizers import Regularizer, as_pytree, needs_rows
+from gdajax.fitting.regularizers import Regularizer, as_pytree, needs_rows, requirement
 from gdajax.fitting.repair import shrunk
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.fitting.step import Evidence
@@ -83,6 +85,28 @@ def _with_hard_labels(rows: Rows) -> Rows:
 def _cautious(moments: Moments) -> Moments:
     """The fallback for singular estimates, whether needed or not: a few rows mislead without it."""
     return moments.replace(covariance=shrunk(moments, jnp.asarray(True))[0])
+
+
+@pytree
+class GaussianFourth:
+    """A regularizer that is given a Gaussian's fourth moments where none have been measured."""
+
+    regularizer: Regularizer
+
+    def __call__(self, moments: Moments) -> Moments:
+        squares = moments.covariance.square_trace(inverse_sqrt(moments.scale))
+        trace = standardised_trace(moments.covariance, moments.scale)
+        fourth = 2 * squares + (trace**2 if moments.covariance.correlated else squares)
+        if moments.fourth is not None:
+            fourth = jnp.where(moments.fourth < 0, fourth, moments.fourth)
+        return self.regularizer(moments.replace(fourth=fourth))
+
+    @property
+    def requirement(self) -> str:
+        return requirement(self.regularizer)
+
+    def __repr__(self) -> str:
+        return repr(self.regularizer)
 
 
 class Options(NamedTuple):

@@ -2,57 +2,22 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
 from gdajax._base.chunks import one_ahead
-from gdajax._base.pytree import jit_with
-from gdajax._base.rows import Chunk, Rows
-from gdajax._kernels.arithmetic import divide, inverse_sqrt
-from gdajax._kernels.by_class import sum_by_class
-from gdajax._kernels.devices import Axes, on_devices, total
-from gdajax._kernels.loops import sum_rows
-from gdajax._kernels.platforms import Tuning, tuned
-from gdajax.covariance.moments import by_group
+from gdajax._base.rows import Rows
 from gdajax.fitting.estimation import estimate_from
+from gdajax.fitting.fourth_moments import fourth_moments
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import Regularizer, needs_rows
-from gdajax.fitting.stats import Stats, summarize_rows
+from gdajax.fitting.stats import summarize_rows
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, kind_of, structure_of
-from gdajax.kinds.residuals import residuals_of
 from gdajax.models import Params
-
-
-@jit_with(2, 3)
-def fourth_moments(stats: Stats, chunk: Chunk, correlated: bool, unbiased: bool) -> Array:
-    """These rows' part of the mean ‖r·rᵀ‖² of the standardised residuals, for each covariance."""
-    scales = inverse_sqrt(stats.moments(unbiased=unbiased).scale)
-    num_classes, cost = chunk.num_classes, len(scales) * chunk.y.size // len(chunk.y)
-
-    def part(tuning: Tuning, fixed: Any, rows: Any, fresh: Array) -> Array:
-        origin, offsets, scales, own_origin = fixed
-        x, labels, weights = rows
-        residuals = residuals_of(origin.rebase(x, own_origin), labels, weights, offsets)
-        squares = (residuals.values * scales[None]) ** 2
-        norms = squares.sum(-1) ** 2 if correlated else (squares**2).sum(-1)
-        counted = jnp.repeat(fresh, len(norms) // len(fresh))
-        terms = jnp.where(counted, residuals.weights * norms, 0)[:, None]
-        return sum_by_class(tuning, (terms,), residuals.labels, num_classes)[0][:, 0]
-
-    def kernel(tuning: Tuning, fixed: Any, rows: Any) -> Array:
-        return sum_rows(functools.partial(part, tuning), fixed, rows, tuning.chunk // cost)
-
-    def local(fixed: Any, rows: Any, axes: Axes) -> Array:
-        return total(tuned(kernel, fixed, rows), axes)
-
-    fixed, rows = (stats.origin, stats.offsets, scales, chunk.origin), chunk.memberships()[:2]
-    sums = on_devices(local, fixed, (chunk.x, *rows), reduces=True)
-    return divide(by_group(sums, stats.shared), by_group(stats.counts, stats.shared))
 
 
 def fit(

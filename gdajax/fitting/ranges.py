@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import first_index, on_host
+from gdajax._base.arrays import on_host
+from gdajax._base.checks import first_index
 from gdajax._base.frames import describe_column
 from gdajax._base.origin import vanishing_below
 from gdajax._base.rows import NeedsDouble, Rows, class_numbers

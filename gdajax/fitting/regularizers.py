@@ -24,8 +24,8 @@ class Regularizer(Protocol):
     `Moments.fourth`; and a method `leave_one_out(intensity)`.
 
     That method gives the regularizer to apply without each row. A `LinearShrinkage` is then scored
-    in closed form. `intensity` is `params.shrinkage` of the fit to all rows, or None when a tuner
-    asks before any fit; a regularizer that needs it then returns None.
+    in closed form. `intensity` is the `Moments.shrinkage` of the fit to all rows, or None when a
+    tuner asks before any fit; a regularizer that needs it then returns None.
     """
 
     def __call__(self, moments: Moments, /) -> Moments: ...
@@ -94,11 +94,9 @@ def _pooling_exactly(step: Callable[[Moments], Moments], moments: Moments) -> Mo
     return moments.replace(covariance=moments.covariance.pooling_exactly(False))
 
 
-def _scalar(value: ArrayLike) -> ArrayLike:
-    if shape := np.shape(value):
-        raise ValueError(
-            f"A regularizer takes scalars, not shape {shape}. Use jax.vmap for a grid."
-        )
+def _scalar(value: ArrayLike, *others: tuple[int]) -> ArrayLike:
+    if (shape := np.shape(value)) not in ((), *others):
+        raise ValueError(f"A regularizer takes scalars, not shape {shape}. For a grid, use vmap.")
     return value
 
 
@@ -110,8 +108,8 @@ class LinearShrinkage:
 
         C_k = ((1−λ)·W_k + λ·W) / ((1−λ)·ν_k + λ·ν),   Σ_k = (1−γ)·C_k + (γ·tr(C_k)/d + ρ)·I.
 
-    Each is None, one number or `(K,)`. The features are in units of their pooled within-class
-    standard deviations or, without `standardize`, all in one unit, the root of the mean variance.
+    Each is None, one number, or one for each covariance. The unit of a feature is its pooled
+    within-class standard deviation or, without `standardize`, the root of their mean square.
     """
 
     pooling: ArrayLike | None = None
@@ -124,9 +122,11 @@ class LinearShrinkage:
 
     def settings(self, count: int, dtype: Any) -> list[Array]:
         """λ, γ and ρ for each of `count` covariances; NaN where they are out of range."""
-        given = [(getattr(self, name), limits) for name, limits in self.limits.items()]
-        values = (r.or_nan(jnp.asarray(0 if v is None else v, dtype)) for v, r in given)
-        return [jnp.broadcast_to(value.ravel()[:count], (count,)) for value in values]
+        settings = []
+        for name, limits in self.limits.items():
+            value = 0 if getattr(self, name) is None else _scalar(getattr(self, name), (count,))
+            settings.append(limits.or_nan(jnp.full(count, jnp.asarray(value), dtype)))
+        return settings
 
     def __call__(self, moments: Moments) -> Moments:
         pooling, shrinkage, ridge = self.settings(len(moments.shrinkage), moments.shrinkage.dtype)

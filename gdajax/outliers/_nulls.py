@@ -72,16 +72,16 @@ def distance_null(params: Params) -> ScaledF:
         null = null._replace(scale=null.scale / evenness)
     else:
         null = _correlated(params, estimate)
-    null = null._replace(scale=null.scale * inflation(params))
-    return select(is_estimated(params), null, ScaledF(width, width, ENDLESS + 0 * width))
+    null = null._replace(scale=null.scale * _inflation(params))
+    return select(_is_estimated(params), null, ScaledF(width, width, ENDLESS + 0 * width))
 
 
-def is_estimated(params: Params) -> Array:
+def _is_estimated(params: Params) -> Array:
     """For each class, whether the sample behind it is on record."""
     return Sample.unpack(params.sample).rows > 0
 
 
-def inflation(params: Params) -> Array:
+def _inflation(params: Params) -> Array:
     """The factor by which the error of its mean and the bias of its covariance stretch D_k²."""
     sample = Sample.unpack(params.sample)
     return jnp.where(sample.rows > 0, divide(1 + divide(1, sample.rows), sample.bias), 1)
@@ -94,7 +94,7 @@ def _sum_of_squared_t(count: Array, df: Array) -> ScaledF:
     return ScaledF.with_cumulants(*(count * cumulant for cumulant in cumulants))
 
 
-def sum_of_log_t(count: Array, df: Array) -> ScaledF:
+def _sum_of_log_t(count: Array, df: Array) -> ScaledF:
     """The distribution of Σ log(1 + t²/df), each of whose terms is −log of a beta variable."""
     first, second, third = (
         count * (-1) ** order * (polygamma(order, (df + 1) / 2) - polygamma(order, df / 2))
@@ -221,3 +221,26 @@ def _spiked(factor: WoodburyFactor, estimate: Estimate) -> ScaledF:
     error = 1 / jnp.maximum(estimate.total - 2, 1)
     spread = jnp.maximum(squares / mean**2, 1 / width) * (1 + 3 * error + 1 / freedom[:, 0])
     return ScaledF(mean * (1 + 2 * error), 1 / spread, ENDLESS + 0 * mean)
+
+
+def tempered(params: Params, x: Array, squares: Array, null: ScaledF) -> tuple[Array, ScaledF]:
+    """For variances from few rows, Σ log(1 + t²/ν) and its distribution in place of D² = Σ t².
+
+    The worst variance would decide D². This sum orders rows by their predictive density.
+    """
+    estimate = Estimate.of(params)
+    few = _is_estimated(params) & (estimate.variance_freedom < FEW)
+    df = jnp.where(few, estimate.variance_freedom, FEW)
+
+    def by_logs() -> tuple[Array, ScaledF]:
+        def of_class(group: Array, mean: Array, scale: Array) -> Array:
+            t = params.factor.of_group(group).whiten((x - mean[None])[None])[0]
+            return jnp.log1p(t**2 / scale).sum(-1)
+
+        groups = jnp.arange(params.num_classes) * (not params.shared)
+        classes = groups, params.offsets, df * _inflation(params)
+        sums = lax.map(lambda one: of_class(*one), classes).T
+        statistics = jnp.where(few[None] & jnp.isfinite(squares), sums, squares)
+        return statistics, select(few, _sum_of_log_t(estimate.width, df), null)
+
+    return branch(few, by_logs, lambda: (squares, null))

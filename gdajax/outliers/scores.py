@@ -2,25 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data
-from gdajax._kernels.arithmetic import matmul, select, sqrt
-from gdajax._kernels.control import branch
+from gdajax._kernels.arithmetic import matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
-from gdajax._kernels.tails import ScaledF
 from gdajax.kinds import kind_of
 from gdajax.models import Params, check_model
-from gdajax.outliers._nulls import (
-    FEW,
-    Estimate,
-    distance_null,
-    inflation,
-    is_estimated,
-    sum_of_log_t,
-)
+from gdajax.outliers._nulls import distance_null, tempered
 from gdajax.scoring.evaluation import evaluate
 from gdajax.scoring.scores import mahalanobis_scorer
 
@@ -57,35 +48,12 @@ def _tail_probabilities(params: Params, _: None) -> Scorer:
         squares = distances(x)
         statistics, nulls = squares, null
         if kind_of(params.kind).statistics == "diagonal":
-            statistics, nulls = _tempered(params, x, squares, null)
+            statistics, nulls = tempered(params, x, squares, null)
         p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
         off_subspace = (params.gaussians.penalty(x) > 0) & (squares > 0)
         return jnp.where(off_subspace | (squares == jnp.inf), 0, p)
 
     return tails
-
-
-def _tempered(params: Params, x: Array, squares: Array, null: ScaledF) -> tuple[Array, ScaledF]:
-    """For variances from few rows, Σ log(1 + t²/ν) and its distribution in place of D² = Σ t².
-
-    The worst variance would decide D². This sum orders rows by their predictive density.
-    """
-    estimate = Estimate.of(params)
-    few = is_estimated(params) & (estimate.variance_freedom < FEW)
-    df = jnp.where(few, estimate.variance_freedom, FEW)
-
-    def by_logs() -> tuple[Array, ScaledF]:
-        def of_class(group: Array, mean: Array, scale: Array) -> Array:
-            t = params.factor.of_group(group).whiten((x - mean[None])[None])[0]
-            return jnp.log1p(t**2 / scale).sum(-1)
-
-        groups = jnp.arange(params.num_classes) * (not params.shared)
-        classes = groups, params.offsets, df * inflation(params)
-        sums = lax.map(lambda one: of_class(*one), classes).T
-        statistics = jnp.where(few[None] & jnp.isfinite(squares), sums, squares)
-        return statistics, select(few, sum_of_log_t(estimate.width, df), null)
-
-    return branch(few, by_logs, lambda: (squares, null))
 
 
 def relative_mahalanobis(

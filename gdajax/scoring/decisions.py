@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gdajax._base.arrays import AnyArray, Data, aligned, first_index, on_host
-from gdajax._base.checks import check_class_prior, check_representable
+from gdajax._base.arrays import AnyArray, Data, aligned, on_host
+from gdajax._base.checks import check_class_prior, check_representable, first_index
 from gdajax._base.frames import numbering, row_labels
 from gdajax._kernels.arithmetic import matmul
 from gdajax._kernels.softmax import best_index, softmax

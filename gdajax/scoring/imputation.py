@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import AnyArray, Data, as_array, first_index, float_type, on_host
-from gdajax._base.checks import check_class_prior
+from gdajax._base.arrays import AnyArray, Data, as_array, float_type, on_host
+from gdajax._base.checks import check_class_prior, first_index
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
 from gdajax._base.pytree import is_traced, jit_with

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gdajax._base.arrays import Data, as_array, first_index, on_host
-from gdajax._base.checks import check_class_prior, check_count
+from gdajax._base.arrays import Data, as_array, on_host
+from gdajax._base.checks import check_class_prior, check_count, first_index
 from gdajax._base.pytree import jit, jit_with
 from gdajax._base.rows import class_numbers
 from gdajax.models import Model, check_model

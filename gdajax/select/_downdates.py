@@ -37,11 +37,9 @@ from gdajax.models import Params, normalise_prior
 from gdajax.scoring.scores import log_posterior
 
 # A downdate that leaves less than this share of a variance has lost too many digits.
-LEAST_REMAINDER = 0.02
+LEAST_LEFT = 0.02
 # Row-by-row refits beyond this many operations would run for hours.
 MOST_REFIT_WORK = 1e13
-
-is_finite = jit(all_finite)
 
 
 @pytree
@@ -96,7 +94,7 @@ class Sample:
         if not self.uneven:
             return jnp.zeros(len(self.y), bool)
         labels, weights = self.memberships()
-        return (weights > (1 - LEAST_REMAINDER) * self.sizes().counts[labels]) & self.accompanied()
+        return (weights > (1 - LEAST_LEFT) * self.sizes().counts[labels]) & self.accompanied()
 
     def rows(self) -> Rows:
         return Rows(self.x, self.y, self.weights, self.num_classes, None)
@@ -169,8 +167,8 @@ def downdate(stats: Stats, x: Array, label: Array, weight: Array) -> tuple[Stats
     mean = stats.offsets[label] - (removal.magnification - 1) * residual
     mean = jnp.where(removal.magnification == 0, 0, mean)
     offsets = jnp.where(removal.own[:, None], mean[None], stats.offsets)
-    remainder = 1 + divide(lost.variances(), kept.variances()).min()
-    return replace(removal.stats, offsets=offsets, covariance=kept.plus(lost)), remainder
+    left_over = 1 + divide(lost.variances(), kept.variances()).min()
+    return replace(removal.stats, offsets=offsets, covariance=kept.plus(lost)), left_over
 
 
 @pytree
@@ -199,12 +197,12 @@ class Rule:
         return fit_rows(rows, self.kind, self.shared, prior, self.regularizer, self.unbiased)
 
 
-def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) -> Array:
+def refit_missing(log_p: Array, sample: Sample, rule: Rule, of_all: Array) -> Array:
     """Fill in the rows that a shortcut left NaN, each by a fit of its own.
 
-    Nothing is done unless the fit to all rows was `usable`.
+    Nothing is done unless `of_all`, an array from the fit to all rows, is finite.
     """
-    missing = _missing(log_p, sample.x, usable)
+    missing = _missing(log_p, sample.x, of_all)
 
     def refit() -> Array:
         count = np.asarray(missing).sum() if on_host(missing) else 0
@@ -222,8 +220,8 @@ def refit_missing(log_p: Array, sample: Sample, rule: Rule, usable: Any = True) 
 
 
 @jit
-def _missing(log_p: Array, x: Array, usable: Array) -> Array:
-    missing = jnp.isnan(log_p).any(1) & usable
+def _missing(log_p: Array, x: Array, of_all: Array) -> Array:
+    missing = jnp.isnan(log_p).any(1) & all_finite(of_all)
     return branch(missing, lambda: missing & jnp.isfinite(x).all(1), lambda: missing)
 
 
@@ -239,10 +237,10 @@ def _refit(log_p: Array, missing: Array, sample: Sample, rule: Rule) -> Array:
         if from_rows:
             model = rule.fit(rest.rows(), prior)
         else:
-            without, remainder = downdate(stats, sample.x[row], labels[row], weights[row])
+            without, left_over = downdate(stats, sample.x[row], labels[row], weights[row])
             # What is left may be singular, and the test for that needs nearly every digit.
             afresh = functools.partial(rest.stats, rule.kind, rule.shared)
-            cancels = (remainder < 0.5) | dominant[row]
+            cancels = (left_over < 0.5) | dominant[row]
             model = rule.estimate(branch(cancels, afresh, lambda: without), prior, rest)
         return log_posterior(model, sample.x[row])
 

@@ -18,15 +18,7 @@ from gdajax.covariance import Moments
 from gdajax.fitting.regularizers import centroid_errors
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import structure_of
-from gdajax.select._downdates import (
-    LEAST_REMAINDER,
-    Rule,
-    Sample,
-    downdate,
-    held_prior,
-    is_finite,
-    refit_missing,
-)
+from gdajax.select._downdates import LEAST_LEFT, Rule, Sample, downdate, held_prior, refit_missing
 
 
 @jit
@@ -67,12 +59,12 @@ def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k
     log_prior = log(held_prior(stats, rule.class_prior))
 
     def one_row(row: tuple[Array, Array, Array]) -> Array:
-        without, remainder = downdate(stats, *row)
+        without, left_over = downdate(stats, *row)
         moments = without.moments(unbiased=rule.unbiased)
         moments = moments if rule.regularizer is None else rule.regularizer(moments)
         scores = log_prior + _scores(moments, stats.origin.centre(row[0]), row[1])
         scores = jnp.where(without.counts == 0, -jnp.inf, scores)
-        unusable = (remainder < LEAST_REMAINDER) | moments.covariance.correlated
+        unusable = (left_over < LEAST_LEFT) | moments.covariance.correlated
         return jnp.where(unusable, jnp.nan, scores)
 
     rows = sample.x, *sample.memberships()
@@ -83,9 +75,7 @@ def _by_downdates(sample: Sample, stats: Stats, rule: Rule) -> Float[Array, "n k
 def loo_independent(sample: Sample, rule: Rule) -> Float[Array, "n k"]:
     """The leave-one-out log-posteriors for a diagonal or spherical kind."""
     stats = _class_variances(sample)
-    return refit_missing(
-        _by_downdates(sample, stats, rule), sample, rule, is_finite(stats.count_parts)
-    )
+    return refit_missing(_by_downdates(sample, stats, rule), sample, rule, stats.count_parts)
 
 
 def centroid_thresholds(sample: Sample, unbiased: bool, count: int) -> Float[Array, " thresholds"]:
@@ -119,7 +109,7 @@ def _each(sample: Sample, stats: Stats, rule: Rule, chosen: Array, log_p: Array 
         own = replace(rule, regularizer=jax.tree.map(lambda a: a[position], rule.regularizer))
         if log_p is None:
             return _by_downdates(sample, stats, own)
-        return refit_missing(log_p, sample, own, is_finite(stats.count_parts))
+        return refit_missing(log_p, sample, own, stats.count_parts)
 
     scores = jax.vmap(one)(chosen, log_p)
-    return scores, is_finite(stats.count_parts) & jnp.isnan(scores).any()
+    return scores, all_finite(stats.count_parts) & jnp.isnan(scores).any()

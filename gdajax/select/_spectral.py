@@ -154,13 +154,13 @@ def _score_row(
         singular = (~dropped & (diagonal <= cut * scale * sizes)).any(-1)
         inverse = jnp.where(dropped, 0, divide(1, diagonal))
         pull = scale * loss[:, None] * turned * inverse
-        remainder = 1 - (pull * turned).sum(-1)
+        left_over = 1 - (pull * turned).sum(-1)
         noise = 1 + (pull * turned * scale * sizes * inverse).sum(-1)
-        singular |= cancelled | (remainder < cut * noise)
-        remainder = jnp.where(singular, 1, remainder)
+        singular |= cancelled | (left_over < cut * noise)
+        left_over = jnp.where(singular, 1, left_over)
         crossed = (gaps * pull).sum(-1) * (gaps * turned * inverse).sum(-1)
-        distances = (gaps**2 * inverse).sum(-1) + crossed / remainder
-        log_det = jnp.log(jnp.where(singular[:, None], 1, diagonal)).sum(-1) + jnp.log(remainder)
+        distances = (gaps**2 * inverse).sum(-1) + crossed / left_over
+        log_det = jnp.log(jnp.where(singular[:, None], 1, diagonal)).sum(-1) + jnp.log(left_over)
         log_det += (frame.width - len(x)) * jnp.log(jnp.where(shift > 0, shift, 1))[:, 0]
         scores = jnp.where(present, log(prior) - 0.5 * (distances + log_det), -jnp.inf)
         return jnp.where((singular & present).any(), jnp.nan, jax.nn.log_softmax(scores))

@@ -21,7 +21,6 @@ from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.regularizers import (
     LinearShrinkage,
     Regularizer,
-    Ridge,
     as_pytree,
     is_built_in,
     leave_one_out_form,
@@ -49,9 +48,7 @@ def check_grid(given: Mapping[str, Data], limits: Range | None = None) -> Grid:
     for name, listed in given.items():
         values = as_array(listed, name)
         if values.ndim > 1 or values.size == 0:
-            raise ValueError(
-                f"{name} must be one or more numbers in a flat list, not {values.shape}."
-            )
+            raise ValueError(f"{name} must be one or more numbers in a flat list, not {listed!r}.")
         grid[name] = (np.asarray(values) if on_host(values) else values).reshape(-1)
         if limits is not None:
             limits.check_each(values, name)
@@ -127,7 +124,7 @@ def _by_forms(rows: Rows, sample: Sample, rule: Rule, numbers: NDArray[Any]) -> 
     log_p = by_whitened_spectra(sample, rule.class_prior, *grids, **options)
     if not is_traced(log_p) and np.isnan(np.asarray(log_p)[..., 0]).all():
         # If the input is at fault, a fit that cannot be singular raises for it.
-        fit_rows(rows, "diagonal", True, rule.class_prior, Ridge(1.0), True)
+        fit_rows(rows, "diagonal", True, rule.class_prior, LinearShrinkage(ridge=1.0), True)
     return log_p
 
 
@@ -164,9 +161,8 @@ def loo_friedman_grid(
     rows = Rows.of(x, y, weights, num_classes)
     grid = check_grid({"pooling": pooling, "shrinkage": shrinkage}, SHARE)
     flat, prior = points(grid), check_class_prior(class_prior, rows.num_classes)
-    forms = LinearShrinkage(
-        flat["pooling"], flat["shrinkage"], None, check_flag(standardize, "standardize")
-    )
+    standardize = check_flag(standardize, "standardize")
+    forms = LinearShrinkage(flat["pooling"], flat["shrinkage"], None, standardize)
     rule = Rule(prior, forms, "full", False, check_flag(unbiased, "unbiased"))
     numbers = np.arange(len(flat["pooling"])).reshape(len(grid["pooling"]), -1)
     return _by_forms(rows, Sample.of(rows), rule, numbers)

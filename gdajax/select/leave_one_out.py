@@ -25,7 +25,7 @@ from gdajax.fitting.repair import fallback_shares
 from gdajax.kinds import KindLike, kind_of
 from gdajax.models import Params
 from gdajax.scoring.evaluation import evaluate
-from gdajax.select import _downdates as downdates
+from gdajax.select._downdates import LEAST_LEFT, Removal, Rule, Sample, refit_missing
 from gdajax.select._independent import loo_independent
 from gdajax.select._spectral import Blend, Target, by_spectra, by_whitened_spectra, settings_of
 
@@ -60,18 +60,19 @@ def loo_log_posterior(
         [0, 0, 1, 0, 1, 1]
     """
     flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
-    rule = downdates.Rule(class_prior, regularizer, covariance, *flags)
+    rule = Rule(class_prior, regularizer, covariance, *flags)
     rows = Rows.of(x, y, weights, num_classes)
     return with_enough_digits(functools.partial(leave_each_out, rule), rows)
 
 
-def leave_each_out(rule: downdates.Rule, rows: Rows) -> Array:
+def leave_each_out(rule: Rule, rows: Rows) -> Array:
     """`loo_log_posterior` for checked rows, with the rule's options as the user gave them."""
-    sample, kind, form = downdates.Sample.of(rows), kind_of(rule.kind), None
+    sample, kind, form = Sample.of(rows), kind_of(rule.kind), None
     with warnings.catch_warnings(action="ignore", category=FewRowsWarning):
         params = rule.fit(rows, rule.class_prior)
     if rule.regularizer is not None:
-        form = as_pytree(leave_one_out_form(rule.regularizer, params.shrinkage), kind.compact)
+        intensity = params.shrinkage[:1] if rule.shared else params.shrinkage
+        form = as_pytree(leave_one_out_form(rule.regularizer, intensity), kind.compact)
         if form is None:
             raise ValueError(
                 f"{rule.regularizer} needs the rows, not their statistics. Use kfold_log_posterior."
@@ -87,12 +88,10 @@ def leave_each_out(rule: downdates.Rule, rows: Rows) -> Array:
         log_p = by_whitened_spectra(sample, *settings, **rule.spectral(form.standardize))[0, 0]
     else:
         log_p = jnp.full((len(sample.x), sample.num_classes), jnp.nan, params.offsets.dtype)
-    return downdates.refit_missing(log_p, sample, rule, downdates.is_finite(params.class_prior))
+    return refit_missing(log_p, sample, rule, params.class_prior)
 
 
-def _unregularised(
-    x: Data, sample: downdates.Sample, params: Params, rule: downdates.Rule
-) -> Array:
+def _unregularised(x: Data, sample: Sample, params: Params, rule: Rule) -> Array:
     def exact() -> Any:
         # The distances stand for the rows, so an empty x of their type spares a second transfer.
         labelled = replace(sample, x=params.offsets[:0])
@@ -112,29 +111,27 @@ def _distances(params: Params, _: None) -> Scorer:
 
 
 @jit_with(3)
-def _by_distances(
-    distances: Array, sample: downdates.Sample, params: Params, unbiased: bool
-) -> Array:
+def _by_distances(distances: Array, sample: Sample, params: Params, unbiased: bool) -> Array:
     """Sherman and Morrison's formula, on the distances under the fit to all rows."""
     sizes, width = sample.sizes(), params.factor.support.size
     before = by_group(sizes.moments(unbiased=unbiased).divisors, params.shared)
     between = params.gaussians.distances()(params.offsets) if params.shared else None
 
     def one_row(squares: Array, label: Array, weight: Array) -> Array:
-        removal, group = downdates.Removal.of(sizes, label, weight), 0 if params.shared else label
+        removal, group = Removal.of(sizes, label, weight), 0 if params.shared else label
         ratio = divide(by_group(removal.divisors(unbiased), params.shared)[group], before[group])
         loss, own = divide(removal.loss, before[group]), squares[label]
-        remainder = 1 - loss * own
-        singular = (remainder < downdates.LEAST_REMAINDER) | (ratio == 0)
-        remainder, ratio = jnp.where(singular, 1, remainder), jnp.where(singular, 1, ratio)
-        magnified = removal.magnification**2 * own / remainder
+        left_over = 1 - loss * own
+        singular = (left_over < LEAST_LEFT) | (ratio == 0)
+        left_over, ratio = jnp.where(singular, 1, left_over), jnp.where(singular, 1, ratio)
+        magnified = removal.magnification**2 * own / left_over
         if between is None:
-            change = jnp.log(remainder) - width * jnp.log(ratio)
+            change = jnp.log(left_over) - width * jnp.log(ratio)
             terms = jnp.where(removal.own, ratio * magnified + change, squares)
             terms += params.gaussians.log_dets(relative=True)
         else:
             crossed = 0.5 * (squares + own - between[label])
-            others = squares + loss * crossed**2 / remainder
+            others = squares + loss * crossed**2 / left_over
             terms = ratio * jnp.where(removal.own, magnified, others)
         scores = log(params.class_prior) - 0.5 * terms
         return jnp.where(singular, jnp.nan, jnp.where(removal.stats.counts == 0, -jnp.inf, scores))
@@ -149,7 +146,7 @@ def _as_grids(blend: Blend, target: Target) -> tuple[Blend, Target]:
 
 
 @jit
-def _by_fallback(sample: downdates.Sample, params: Params, rule: downdates.Rule) -> Array:
+def _by_fallback(sample: Sample, params: Params, rule: Rule) -> Array:
     _, moments, columns = sample.judged(rule.shared, rule.unbiased)
     borrowed, pooled, target, unit = fallback_shares(moments, columns)
     own = divide(1 - borrowed, moments.by_group(moments.divisors))

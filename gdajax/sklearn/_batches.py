@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from gdajax._base.arrays import first_index
+from gdajax._base.checks import first_index
 from gdajax._base.chunks import chunk_length, map_to_host
 from gdajax._base.rows import Rows
 from gdajax._kernels.loops import power_of_two

@@ -72,7 +72,7 @@ ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
 # Where the first release kept classes that have moved since. Its pickles name them so.
 MOVED: dict[str, dict[str, type]] = {
     "gdajax._origin": {"Origin": Origin},
-    "gdajax.params": {"Params": Params},
+    "gdajax.params": {"Params": Params, "Digits": Digits},
     "gdajax.stats": {"Stats": Stats},
     "gdajax.student": {"Student": Student},
     "gdajax.em.mixture": {"Mixture": Mixture},

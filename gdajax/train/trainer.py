@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.arrays import Data, first_index
-from gdajax._base.checks import check_count, require
+from gdajax._base.arrays import Data
+from gdajax._base.checks import check_count, first_index, require
 from gdajax._base.faults import Faults
 from gdajax._base.pytree import jit_with
 from gdajax._base.rows import Chunk, Rows

@@ -119,6 +119,11 @@ def test_an_offered_form_spares_the_refits_and_a_changed_rule_does_not_inherit_i
             loo(regularizer=rule)
 
 
+def test_settings_for_other_covariances_than_the_fits_are_refused():
+    with pytest.raises(ValueError, match=r"not shape \(3,\)"):
+        gda.fit(X, Y, shared=True, regularizer=gda.LinearShrinkage(ridge=np.ones(3)))
+
+
 @pytest.mark.parametrize(
     ("make", "grid", "error", "message"),
     [

@@ -185,7 +185,7 @@ class Rows:
     def labelled(self) -> Self:
         """The same rows, for a caller that cannot take responsibilities."""
         if self.y.ndim != 1:
-            raise ValueError(f"This needs labels y of shape (n,), not {self.y.shape}.")
+            raise ValueError(f"This call takes labels y (n,), not responsibilities {self.y.shape}.")
         return self
 
     def whole(self) -> Chunk:

@@ -19,11 +19,11 @@ UNCHECKED = -1.0
 class Support:
     """Densities are over the kept columns. Each other column is a function of those."""
 
-    mask: Float[Array, " d"]
+    mask: Float[Array, "*batch d"]
     """1 for a kept column, else 0."""
-    tolerance: Float[Array, " d"]
+    tolerance: Float[Array, "*batch d"]
     """How far a dropped column may stray by rounding; negative if it is not checked."""
-    combinations: Float[Array, "r d"] | None
+    combinations: Float[Array, "*batch r d"] | None
     """Row i: what the i-th kept column adds to each dropped one. None if only constants drop."""
 
     @classmethod

@@ -213,13 +213,13 @@ def maximize(
         grouped = replace(evidence, stats=_by_class(stats, len(expected.expansion)))
     step = Step.of(grouped, regularizer, False, safeguard.pooled.support, safeguard.shrinks)
     factor, floored = safeguard.factor(step, expected, before)
-    shares, no_cause = stats.counts / stats.counts.sum(), jnp.zeros_like(stats.counts)
-    params = step._replace(factor=factor).params(evidence, regularizer, shares, no_cause)
+    offsets, prior = step.regularized.offsets, stats.counts / stats.counts.sum()
     if shared == "class":
         # A covariance is regularized by the rows of its whole class, and a mean by its own.
         covariance, fourth = repeated((stats.covariance, expected.fourth), count)
         each = Evidence(replace(stats, covariance=covariance), stats.kind, fourth)
         factor = map_matrices(lambda array: repeated(array, count), factor)
         offsets = each.estimates(regularizer, False)[1].offsets
-        params = replace(params, offsets=offsets, factor=factor)
+    fields = {"offsets": offsets, "factor": factor, "cause": jnp.zeros_like(prior)}
+    params = step.params(evidence, regularizer, class_prior=prior, **fields)
     return params, floored, step.regularized.scale

@@ -210,7 +210,8 @@ def _estimate(
         few = step.textbook.freedom < diagnosis.ROWS_A_COLUMN * step.factor.support.size - 0.5
         few_rows = (few & (counts > 0)).any()
 
-    params, lost = step.params(evidence, regularizer, prior, result.cause), result.lost | vanishing
+    cause, lost = jnp.broadcast_to(result.cause, counts.shape), result.lost | vanishing
+    params = step.params(evidence, regularizer, class_prior=prior, cause=cause)
     flags["{out_of_range}"] |= ~all_finite(params.fallback)
     faults = Faults.of(flags)
     names = "offsets", "factor", "class_prior", "shrinkage", "fallback"

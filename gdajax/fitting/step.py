@@ -1,6 +1,6 @@
 """The step that `fit` and EM share: constrain the estimate, regularise it and factorise it."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -78,13 +78,12 @@ class Step(NamedTuple):
         support = support or without_constants(moments, evidence.stats.origin)
         return cls(textbook, moments, fallback, covariance, *covariance.factor(support))
 
-    def params(
-        self, evidence: Evidence, regularizer: Regularizer | None, prior: Array, cause: Array
-    ) -> Params:
-        """The model with this factor, and the record of how it came about."""
+    def params(self, evidence: Evidence, regularizer: Regularizer | None, **fields: Any) -> Params:
+        """The model and the record of its fit. `fields` add to, or replace, the step's own."""
         stats, moments = evidence.stats, self.regularized
         fallback = (self.fallback or Shares.none(moments)).reported(moments.shared)
         sample = sample_behind(self.textbook, moments, regularizer, self.fallback)
-        record = repeated((moments.shrinkage, fallback, cause, sample), len(prior))
-        parts = stats.origin, moments.offsets, self.factor, prior, stats.counts
-        return Params(*parts, *record, evidence.kind, stats.shared)
+        record = {"shrinkage": moments.shrinkage, "fallback": fallback, "sample": sample}
+        own = {"offsets": moments.offsets, "factor": self.factor, "counts": stats.counts}
+        fields = own | repeated(record, len(stats.offsets)) | fields
+        return Params(stats.origin, kind=evidence.kind, shared=stats.shared, **fields)

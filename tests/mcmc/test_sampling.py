@@ -221,7 +221,7 @@ def lkj(**parts):
             "pool",
         ),
         ({"class_prior": [0.5, 0.5]}, ValueError, "class_prior must have shape"),
-        ({"covariance": gda.LowRank(1)}, ValueError, "Bayesian fit takes"),
+        ({"covariance": gda.LowRank(1)}, ValueError, "Bayesian fits take"),
         ({"num_classes": 2}, ValueError, "Row 80 has the label 2"),
         ({"num_chains": 0}, ValueError, "num_chains"),
         ({"num_draws": 10**12}, ValueError, "GB of memory"),

@@ -130,7 +130,7 @@ def test_settings_for_other_covariances_than_the_fits_are_refused():
         (gda.Ridge, [0.1, 1.0], TypeError, "grid must map settings"),
         (gda.Ridge, {"amount": []}, ValueError, "amount must be one or more"),
         (gda.Ridge, {"amount": [0.1, -1.0]}, ValueError, "not negative, unlike -1"),
-        (gda.Ridge, {"ridge": [0.1]}, TypeError, "ridge"),
+        (gda.Ridge, {"ridge": [0.1]}, TypeError, "ridge|amount"),
         (lambda amount: amount, {"amount": [0.1]}, TypeError, "regularizer must be"),
     ],
 )

@@ -84,6 +84,6 @@ class Step(NamedTuple):
         fallback = (self.fallback or Shares.none(moments)).reported(moments.shared)
         sample = sample_behind(self.textbook, moments, regularizer, self.fallback)
         record = {"shrinkage": moments.shrinkage, "fallback": fallback, "sample": sample}
-        own = {"offsets": moments.offsets, "factor": self.factor, "counts": stats.counts}
+        own: Any = {"offsets": moments.offsets, "factor": self.factor, "counts": stats.counts}
         fields = own | repeated(record, len(stats.offsets)) | fields
         return Params(stats.origin, kind=evidence.kind, shared=stats.shared, **fields)

@@ -12,6 +12,7 @@ from benchmarks.chart import draw_gains
 from benchmarks.harness import in_new_process
 
 MODULES = [
+    "cold",
     "grid",
     "gpu",
     "shapes",

@@ -21,10 +21,12 @@ def score_lda(model, x):
     return jax.nn.log_softmax(x @ model[0] + model[1])
 
 
-def fit_qda(x, y, num_classes):
+def fit_qda(x, y, num_classes, ridge=0):
     members, counts, means, residuals = _class_means(x, y, num_classes)
-    scatters = jnp.einsum("nk,ni,nj->kij", members, residuals, residuals)
-    return counts, means, jnp.linalg.cholesky(scatters / counts[:, None, None])
+    covariances = jnp.einsum("nk,ni,nj->kij", members, residuals, residuals) / counts[:, None, None]
+    if ridge:
+        covariances += jnp.diag(ridge * (residuals**2).mean(0))
+    return counts, means, jnp.linalg.cholesky(covariances)
 
 
 def fit_qda_in_turns(x, y, num_classes):

@@ -104,7 +104,7 @@ def many_data_sets():
     )
 
 
-def friedmans_table():
+def friedmans_studies():
     paper = {"class_prior": np.ones(3), "unbiased": False}
     methods = {
         "RDA": functools.partial(tune_friedman, standardize=False, **paper),
@@ -112,15 +112,15 @@ def friedmans_table():
     }
     truths = {d: friedman_setting("equal-spherical", d) for d in INDEPENDENT}
     options = {"sizes": 40, "replications": 100, "progress": False}
+    return {d: study(jax.random.key(d), t, methods, **options) for d, t in truths.items()}
 
-    def whole_table():
-        return {d: study(jax.random.key(d), t, methods, **options) for d, t in truths.items()}
 
-    timing, rows = measure(whole_table, runs=2), []
-    for d, result in timing.result.items():
+def friedmans_table():
+    rows = []
+    for d, result in friedmans_studies().items():
         cells = [str(d)]
         columns = result.mean()[:, 0], result.standard_error()[:, 0], INDEPENDENT[d]
-        for name, mean, error, expected in zip(methods, *columns, strict=True):
+        for name, mean, error, expected in zip(result.methods, *columns, strict=True):
             if expected is not None:
                 require_close(mean, expected, 0.01 + 3 * error, f"{name} at d = {d}")
             cells += [f"{mean:.3f} ± {error:.3f}", "" if expected is None else f"{expected:.2f}"]
@@ -131,8 +131,7 @@ def friedmans_table():
         "1,000 test rows, with known equal priors, `standardize=False` and `unbiased=False`. RDA "
         "is tuned by leave-one-out on a 5×5 grid. An independent implementation's figures are good "
         "to about 0.01. At d = 40 the pooled covariance is singular, so LDA falls back on "
-        f"shrinkage. The whole table takes {timing.seconds:.1f} s, after "
-        f"{timing.first - timing.seconds:.0f} s of compilation.",
+        "shrinkage. [The first table](#whole-jobs-from-a-fresh-process) has its time.",
         ["d", "tuned RDA", "independent", "LDA", "independent", "LDA fits shrunk", "fits failed"],
         rows,
     )

@@ -13,10 +13,10 @@ from jaxtyping import Bool, Float, Int
 
 from gdajax._base import checks
 from gdajax._base.arrays import AnyArray, Data, float_type
-from gdajax._base.chunks import hand_over
 from gdajax._base.faults import shows_nan, warn
 from gdajax._base.loop import iterate
-from gdajax._base.pytree import is_traced, jit
+from gdajax._base.padding import map_padded
+from gdajax._base.programs import is_traced, jit
 from gdajax._kernels.arithmetic import divide, log, matmul
 from gdajax._kernels.quantiles import bisect
 from gdajax.metrics import Scored, borrow_scores, check_scores, measure
@@ -51,8 +51,7 @@ def _check_rank(log_p: Data) -> AnyArray:
     scores = borrow_scores(log_p)
     if scores.ndim == 0 or scores.shape[-1] == 0:
         raise ValueError(f"log_p must have shape (..., K), not {scores.shape}.")
-    handed: AnyArray = hand_over(scores)
-    return handed
+    return scores
 
 
 def fit_temperature(
@@ -118,7 +117,7 @@ def apply_temperature(log_p: Data, temperature: Data) -> Float[Array, "... k"]:
     value, scores = checks.POSITIVE.check(temperature, "temperature"), _check_rank(log_p)
     if isinstance(value, np.ndarray):
         checks.check_representable(value, "temperature", float_type(scores))
-    return _apply_temperature(scores, value)
+    return map_padded(lambda own: _apply_temperature(own, value), scores, cost=scores.shape[-1])
 
 
 @jit
@@ -153,8 +152,8 @@ def shift_class_prior(log_p: Data, source_prior: Data, target_prior: Data) -> Fl
         [0.75 0.25]
     """
     scores = _check_rank(log_p)
-    priors = (_prior(prior, scores.shape[-1]) for prior in (source_prior, target_prior))
-    return _shift_class_prior(scores, *priors)
+    priors = [_prior(prior, scores.shape[-1]) for prior in (source_prior, target_prior)]
+    return map_padded(lambda own: _shift_class_prior(own, *priors), scores, cost=scores.shape[-1])
 
 
 @jit

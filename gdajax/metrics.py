@@ -18,7 +18,8 @@ from gdajax._base.checks import check_count, first_index, rescaled
 from gdajax._base.chunks import hand_over
 from gdajax._base.faults import Faults
 from gdajax._base.frames import column_names, numbering
-from gdajax._base.pytree import jit_with
+from gdajax._base.padding import lengthened, may_pad, padded_weights, standard_size
+from gdajax._base.programs import jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.arithmetic import divide
 
@@ -113,8 +114,14 @@ def measure(
     rows = Rows.of(np.zeros((len(scores), 1), bool), labels, weights, scores.shape[1])
     if isinstance(labels, np.ndarray):
         labels = class_numbers(labels, rows.num_classes)  # JAX's own cast would wrap large labels.
+    if may_pad(scores, labels, rows.weights):
+        size = standard_size(*scores.shape)
+        weights = padded_weights(rows.weights, len(scores), size)
+        arrays = lengthened(scores, size), lengthened(labels, size), weights
+    else:
+        arrays = hand_over(scores), labels, rows.weights
     result: T
-    result, faults = _measure(hand_over(scores), labels, rows.weights, extra, metric, options)
+    result, faults = _measure(*arrays, extra, metric, options)
     if faults.found():
         rows.check_not_empty()
         _check_log_probabilities(scores, rows.weights, allow_nan)

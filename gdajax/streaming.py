@@ -18,7 +18,7 @@ from gdajax._base.arrays import AnyArray, Data, borrow, float_type
 from gdajax._base.checks import SHARE, check_count, check_flag
 from gdajax._base.frames import column_names
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import jit, jit_with
+from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import divide
 from gdajax.fitting.stats import Stats, check_stats, merge, summarize
 from gdajax.kinds import KindLike, structure_of

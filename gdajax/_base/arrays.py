@@ -10,7 +10,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._base.frames import Names, axis_labels, column_names, describe_column, lists_labelled
-from gdajax._base.pytree import is_traced
+from gdajax._base.programs import is_traced
 
 Data: TypeAlias = Any
 """Anything that `numpy.asarray` takes, or a JAX array."""

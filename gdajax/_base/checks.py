@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gdajax._base.arrays import AnyArray, Data, as_array, float_type, on_host
 from gdajax._base.frames import by_class
-from gdajax._base.pytree import is_traced
+from gdajax._base.programs import is_traced
 from gdajax._kernels.platforms import memory_bytes
 
 # A fit holds its covariances about this many times over while it factorises them.

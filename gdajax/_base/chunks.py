@@ -9,7 +9,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._base.arrays import detached, is_read_late
-from gdajax._base.pytree import is_traced
+from gdajax._base.programs import is_traced
 from gdajax._kernels.platforms import transfer_bytes
 
 T = TypeVar("T")

@@ -1,18 +1,22 @@
 """Bad values and rare cases, which an eager call can act on and a traced one must carry along."""
 
+import contextlib
 import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.programs import is_traced
+from gdajax._base.pytree import pytree, static
 from gdajax._kernels.control import branch
 
 T = TypeVar("T")
@@ -75,25 +79,59 @@ def shows_nan(values: Any) -> bool:
     return not is_traced(values) and bool(np.isnan(np.asarray(values)).any())
 
 
+_postponed: ContextVar[tuple[Any, list[Array]] | None] = ContextVar("postponed", default=None)
+
+
+@contextlib.contextmanager
+def postponing() -> Iterator[list[Array]]:
+    """Meanwhile, leave rare paths out of this trace, and list the flags that would call for them.
+
+    A result is good only if no flag is set. Flags cannot leave an inner trace, so that is complete.
+    """
+    flags: list[Array] = []
+    token = _postponed.set((get_opaque_trace_state(), flags))
+    try:
+        yield flags
+    finally:
+        _postponed.reset(token)
+
+
+def _waiting_flags() -> list[Array] | None:
+    postponed = _postponed.get()
+    return postponed[1] if postponed and postponed[0] == get_opaque_trace_state() else None
+
+
 def if_needed(needed: Any, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """`rare()` if any flag is set, else `usual()`. Eagerly, only the one that runs is compiled."""
-    if is_traced(needed):
+    if not is_traced(needed):
+        return rare() if np.asarray(needed).any() else usual()
+    if (flags := _waiting_flags()) is None:
         return branch(needed, rare, usual)
-    return rare() if np.asarray(needed).any() else usual()
+    flags.append(needed)
+    return usual()
 
 
 def on_need(
-    usual: Callable[[], tuple[T, Array]], complete: Callable[[T | None], T], *, traced: bool
+    usual: Callable[[], tuple[T, Array]],
+    complete: Callable[[T | None], T],
+    *,
+    traced: bool,
+    certain: bool = False,
 ) -> T:
     """The result of a computation that has a rare path, which an eager call compiles on need.
 
     `usual` leaves that path out, and says whether it was needed. `complete` includes it. It gets
-    the usual result if that has proved lacking, and None if it must itself decide, under a trace.
+    the usual result if that has proved lacking, and None if it must itself decide: under a trace,
+    or if the need is all but `certain`.
     """
-    if not traced:
+    flags = _waiting_flags()
+    if not certain and (not traced or flags is not None):
         result, needed = usual()
         if not is_traced(needed):
             return complete(result) if np.asarray(needed) else result
+        if flags is not None:
+            flags.append(needed)
+            return result
     return complete(None)
 
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from gdajax._base.arrays import AnyArray, float_type
 from gdajax._base.frames import Names
-from gdajax._base.pytree import is_traced, map_nodes, pytree, static
+from gdajax._base.programs import is_traced
+from gdajax._base.pytree import map_nodes, pytree, static
 
 T = TypeVar("T")
 
@@ -59,8 +60,9 @@ class Origin:
             rows = np.array([0, len(x) // 2, last])
         else:
             live = xp.asarray(live)
-            middle = xp.where(live, xp.abs(xp.arange(len(x)) - len(x) // 2), len(x)).argmin()
-            rows = xp.stack([live.argmax(), middle, last - live[::-1].argmax()])
+            first, last = live.argmax(), last - live[::-1].argmax()
+            middle = (live & (xp.arange(len(x)) >= (first + last + 1) // 2)).argmax()
+            rows = xp.stack([first, middle, last])
         if isinstance(x, np.ndarray) and xp is jnp:
             highs, lows = (jnp.asarray(part)[rows] for part in _split(x, dtype))
         else:

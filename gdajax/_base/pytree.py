@@ -47,22 +47,6 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
-def jit(function: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit`, with the result's type kept for type checkers. It takes NumPy arrays too."""
-    return jax.jit(function)
-
-
-def jit_with(*static: int | str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jit` with static arguments, given by their positions or else by their names."""
-    options: Any = {"static_argnames" if isinstance(static[0], str) else "static_argnums": static}
-    return lambda function: jax.jit(function, **options)
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether any leaf is a placeholder of `jit`, `vmap` or `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
 def map_nodes(kind: type[N], function: Callable[[N], N], tree: T) -> T:
     """The pytree with `function` applied to every node of that type."""
     mapped: T = jax.tree.map(

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gdajax._base import padding
 from gdajax._base.arrays import AnyArray, Data, aligned, as_array, borrow, float_type, on_host
 from gdajax._base.checks import check_count, check_representable, first_index
 from gdajax._base.chunks import chunk_length, hand_over, spans
 from gdajax._base.frames import Names, column_names, describe_column, numbering
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.programs import is_traced
+from gdajax._base.pytree import pytree, static
 from gdajax._kernels.devices import Axes, on_devices
 
 T = TypeVar("T")
@@ -25,6 +27,8 @@ _ANY_LABELS = "Labels must be whole numbers 0..K−1; gdajax.sklearn.GaussianCla
 MOST_SPARSE_CLASSES = 64
 # A device finds the largest of more labels than this long before it could send them to the host.
 LONG_LABELS = 2**20
+# Work that passes over the rows often is padded as if each were this many times as long.
+PASSES = 8
 
 
 class NeedsDouble(ValueError):
@@ -66,6 +70,11 @@ class Chunk:
     def rows(self) -> tuple[Array, Array, Array | None]:
         """The arrays that have an entry for each row."""
         return self.x, self.y, self.weights
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether each row counts either once or not at all."""
+        return self.weights is None or self.weights.dtype == bool
 
     def with_rows(self, rows: tuple[Array, Array, Array | None]) -> "Chunk":
         """The same chunk with other `rows`."""
@@ -134,6 +143,10 @@ class Rows:
     names: Names
     may_retry: bool = False
     """Whether the fit will be done again in float64 if it raises `NeedsDouble`."""
+    fillers: int = 0
+    """The number of last rows that `padded` has added."""
+    real: AnyArray | None = None
+    """The mask of the other rows, if these are padded."""
 
     @classmethod
     def of(cls, x: Data, y: Data, weights: Data | None, num_classes: int | None) -> Self:
@@ -188,9 +201,43 @@ class Rows:
             raise ValueError(f"This call takes labels y (n,), not responsibilities {self.y.shape}.")
         return self
 
+    @property
+    def count(self) -> int:
+        """The number of real rows."""
+        return len(self.x) - self.fillers
+
+    def padded(self) -> Self:
+        """The rows in a standard count where that can be had, for work that passes over them often.
+
+        Wide rows stay as they are, since their count chooses the method and shapes the result.
+        """
+        (count, width), arrays = self.x.shape, (self.x, self.y, self.weights)
+        if self.real is not None or width > count:
+            return self
+        if self.weights is None and (offer := padding.offered(self.x, self.y)):
+            x, y, real = offer
+            weights = real
+        elif self.x.size <= padding.COPIED_CELLS and padding.may_pad(*arrays):
+            size = padding.standard_size(count, PASSES * width)
+            x, y = (padding.lengthened(array, size) for array in arrays[:2])
+            weights, real = (padding.padded_weights(w, count, size) for w in (self.weights, None))
+        else:
+            return self
+        return replace(self, x=x, y=y, weights=weights, fillers=len(x) - count, real=real)
+
     def whole(self) -> Chunk:
         """All the rows as one chunk."""
         return self._chunk(slice(None), None)
+
+    def standard_chunk(self) -> Chunk:
+        """`whole`, in a standard count where that can be had, for one pass of sums."""
+        if self.weights is None and (offer := padding.offered(self.x, self.y)):
+            return self.whole().with_rows(offer)
+        if not padding.may_pad(self.x, self.y, self.weights):
+            return self.whole()
+        weights = None if self.weights is None else np.asarray(self.weights)
+        rows = replace(self, x=np.asarray(self.x), y=np.asarray(self.y), weights=weights)
+        return rows._chunk(slice(None), None, padding.standard_size(*self.x.shape))
 
     def chunk_size(self, least_bytes: int = 0) -> int:
         """The number of rows in each of `chunks`."""
@@ -202,14 +249,14 @@ class Rows:
         """The rows in chunks of one shape. Only a large host array makes more than one."""
         total, size = len(self.x), self.chunk_size(least_bytes)
         if size == total:
-            yield self.whole()
+            yield self.standard_chunk()
             return
         # The host slices for free, and a device would compile for each position.
         weights = None if self.weights is None else np.asarray(self.weights)
         rows = Rows(self.x, np.asarray(self.y), weights, self.num_classes, self.names)
         yield from (rows._chunk(part, repeats or None) for part, repeats in spans(total, size))
 
-    def _chunk(self, part: slice, repeats: int | None) -> Chunk:
+    def _chunk(self, part: slice, repeats: int | None, size: int | None = None) -> Chunk:
         arrays: Any = self.x, self.y, self.weights
         if part != slice(None):
             arrays = [None if array is None else array[part] for array in arrays]
@@ -218,10 +265,13 @@ class Rows:
         if loses_digits(x, self.dtype):
             origin = Origin.near(x, _live(y, weights), self.names)
             x = origin.centre(x)
-        else:
+        elif size is None:
             x = hand_over(x)
         if isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.itemsize > 4:
             y = class_numbers(y, self.num_classes)  # JAX's own cast would wrap large labels.
+        if size is not None:
+            weights = padding.padded_weights(weights, len(x), size)
+            x, y = padding.lengthened(x, size), padding.lengthened(y, size)
         return Chunk(x, y, weights, origin, repeats, self.num_classes, self.names)
 
     def check_values(self, *, allow_nan: bool = False) -> None:

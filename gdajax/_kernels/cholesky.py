@@ -35,9 +35,14 @@ def least_share(dtype: Any) -> float:
     return (16 * float(jnp.finfo(dtype).eps)) ** 2
 
 
+def most_inflation(dtype: Any) -> float:
+    """The inflation from which a matrix is ill-conditioned."""
+    return 1e4 if jnp.finfo(dtype).bits == 32 else 1e6
+
+
 def is_ill_conditioned(inflation: Array) -> Array:
     """Whether a factor from products has lost too many digits, or may hide a redundant column."""
-    return ~(inflation < (1e4 if jnp.finfo(inflation.dtype).bits == 32 else 1e6))
+    return ~(inflation < most_inflation(inflation.dtype))
 
 
 def least_variance(dtype: Any) -> float:

@@ -76,9 +76,9 @@ def exact_total(parts: Array, total: Any = None) -> Array:
 def _counts(
     tuning: Tuning, labels: Array | None, weights: Array | None, num_classes: int, dtype: Any
 ) -> Array:
-    if weights is None:
+    if weights is None or weights.dtype == bool:
         assert labels is not None
-        ones = jnp.ones(len(labels), _whole_numbers(len(labels)))
+        ones = jnp.full(len(labels), 1 if weights is None else weights, _whole_numbers(len(labels)))
         counts = _partial_totals(tuning, labels, ones, num_classes).sum(0)
         rounded = counts.astype(dtype)
         return jnp.stack([rounded, (counts - rounded.astype(counts.dtype)).astype(dtype)])
@@ -93,7 +93,9 @@ def _heaviest_rows(
         assert weights is not None
         return weights.argmax(0)
     rows = jnp.arange(len(labels), dtype=_whole_numbers(len(labels)))
-    if weights is not None:
+    if weights is not None and weights.dtype == bool:
+        rows = jnp.where(weights, rows, 0)
+    elif weights is not None:
         heaviest = take(by_class.max_by_class(tuning, weights, labels, num_classes), labels)
         rows = jnp.where(weights == heaviest, rows, 0)
     return by_class.max_by_class(tuning, rows, labels, num_classes).astype(jnp.int32)
@@ -154,7 +156,7 @@ def _class_moments(
     count_parts = _counts(tuning, labels, weights, num_classes, x.dtype)
     counts = count_parts[0]
     mean_weight = jnp.sign(counts)
-    if weights is not None:
+    if weights is not None and weights.dtype != bool:
         # Relative weights keep the products in range whatever the weights' scale.
         largest = lax.stop_gradient(weights.max())
         weights, counts = divide(weights, largest), divide(counts, largest)
@@ -189,7 +191,8 @@ def class_moments(
 ) -> ClassMoments:
     """The moments of rows `(n, d)` with int32 labels in 0..K−1 and optional weights `(n,)`.
 
-    With `labels=None`, `weights` is `(n, K)` and every row counts toward every class.
+    With `labels=None`, `weights` is `(n, K)` and every row counts toward every class. With labels
+    they may be boolean, which costs hardly anything.
     """
     kernel = functools.partial(_class_moments, num_classes, products, shared)
     short = len(x) <= min(LONGEST_PRODUCT, by_class.FEW_INDICATORS // num_classes)

@@ -66,3 +66,13 @@ def transfer_bytes() -> int:
     by page, at more cost than the arithmetic.
     """
     return 2**23 if jax.default_backend() == "cpu" else 2**28
+
+
+def quick_compilation() -> dict[str, Any] | None:
+    """Options with which a CPU compiles one program of many small kernels in half the time.
+
+    Newer versions of XLA have no such choice.
+    """
+    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
+        return None
+    return {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 4}

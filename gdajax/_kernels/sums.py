@@ -34,6 +34,8 @@ def _residuals(
 ) -> tuple[Array, Array]:
     """x − pivots, without and with the weights. A row of weight 0 adds nothing, even NaN."""
     residuals = x - pivots
+    if weights is not None and weights.dtype == bool:
+        counted, weights = weights if counted is None else counted & weights, None
     if counted is not None:
         residuals = jnp.where(counted[..., None], residuals, 0)
     if weights is None:

@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 from gdajax._base.arrays import Data
 from gdajax._base.checks import PROPER_SHARE, check_class_prior
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import jit, pytree
+from gdajax._base.programs import jit
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import nan_if
 from gdajax._kernels.distances import Scorer
 from gdajax.models import Model

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int
 
 from gdajax._base.checks import check_count, check_memory
-from gdajax._base.pytree import is_traced, jit, jit_with
+from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior

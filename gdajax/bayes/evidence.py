@@ -6,7 +6,7 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data, as_array
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._kernels.gamma import log_gamma_ratio
 from gdajax.bayes.draws import group_df
 from gdajax.bayes.families import family_of

@@ -13,7 +13,7 @@ from jax import Array
 from gdajax._base.arrays import Data, as_array
 from gdajax._base.checks import check_class_prior, check_count, check_flag
 from gdajax._base.faults import Faults, shows_nan
-from gdajax._base.pytree import is_traced, jit
+from gdajax._base.programs import is_traced, jit
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import all_finite, divide, nan_if, select
 from gdajax._kernels.cholesky import is_ill_conditioned

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.pytree import is_traced, pytree
+from gdajax._base.programs import is_traced
+from gdajax._base.pytree import pytree
 from gdajax._base.rows import Chunk
 from gdajax._kernels.arithmetic import matmul, select
 from gdajax._kernels.control import branch

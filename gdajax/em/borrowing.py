@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._kernels.arithmetic import divide, einsum, matmul, repeated, select
 from gdajax._kernels.control import branch
 from gdajax.covariance import Factor, FullCovariance, Support

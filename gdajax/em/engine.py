@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._base.faults import Faults
-from gdajax._base.pytree import is_traced, jit
+from gdajax._base.programs import is_traced, jit
 from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, repeated, take
 from gdajax._kernels.blocks import Blocks, block_rows, in_blocks
 from gdajax._kernels.devices import Axes, on_devices

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.checks import check_count, first_index
 from gdajax._base.frames import by_class
+from gdajax._base.padding import lengthened
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.covariance import DiagonalFactor, FullFactor
 from gdajax.em.engine import Start, report, solve
@@ -91,6 +92,8 @@ def fit_mixture(
     options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
     models = places.shape[1] * (1 if start.restarts is None else restarts)
     problem = Problem.of(rows, mask, options, axis_name, models=models)
+    if shares is not None and len(shares) < len(problem.rows.x):
+        shares = lengthened(shares, len(problem.rows.x))
     solution = solve(problem, Gaussian(), start, shares)
     return solution.mixture, report(solution, problem)
 

@@ -14,7 +14,8 @@ from jaxtyping import Bool, Int
 
 from gdajax._base.arrays import Data, float_type, on_host
 from gdajax._base.checks import check_flag
-from gdajax._base.pytree import is_traced, jit, jit_with, pytree, static
+from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, einsum, matmul, select, take
 from gdajax._kernels.blocks import Blocks, Tier, in_tiers

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from gdajax._base import checks
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.origin import Origin, loses_digits
+from gdajax._base.padding import lengthened
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import inverse_sqrt
@@ -190,7 +191,9 @@ class Problem:
         if rows.y.ndim == 2:
             labeled = None if labeled is None else for_each_class(labeled, rows.num_classes)
             rows = _with_hard_labels(rows)
+        rows = rows.padded()
         if labeled is not None:
+            labeled = lengthened(labeled, len(rows.x), True) if rows.fillers else labeled
             known = labeled if rows.weights is None else _where(labeled, rows.weights, 0)
             _, first = plain_fit(replace(rows, weights=known), None, _cautious)
             observed = rows.x == rows.x if incomplete else None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
-from gdajax._base.pytree import is_traced
+from gdajax._base.programs import is_traced
 from gdajax.em.engine import report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.fitting import RESTARTS, choose_start

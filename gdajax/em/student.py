@@ -13,7 +13,8 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import AnyArray, Data, aligned, float_type, on_host
 from gdajax._base.checks import check_flag
-from gdajax._base.pytree import jit_with, pytree, static
+from gdajax._base.programs import jit_with
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide
 from gdajax._kernels.blocks import Blocks, sum_blocks

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gdajax._base.faults import warn
 from gdajax._base.frames import Names
-from gdajax._base.pytree import is_traced, jit, pytree, static
+from gdajax._base.programs import is_traced, jit
+from gdajax._base.pytree import pytree, static
 from gdajax.fitting.repair import CAUSES
 from gdajax.models.gaussian import Params, over_batch
 
@@ -143,19 +144,23 @@ def warn_of_few_rows(params: Params) -> None:
     )
 
 
-def warn_of_fallback(params: Params) -> None:
-    """Say which class was singular, and why."""
+def why_singular(params: Params) -> str:
+    """A sentence on which class was singular, and why."""
     causes = np.asarray(params.cause).astype(int)
     classes = np.flatnonzero(causes).tolist() or [0]
     reason = CAUSES[causes[classes[0]]]
     if params.shared:
         reason = reason.replace("it has", "the data has").replace("within it", "within the classes")
-        subject = f"The pooled covariance is singular: {reason}."
-    else:
-        others = f" So is that of class {_listed(classes[1:], 5)}." if classes[1:] else ""
-        subject = f"The covariance of class {classes[0]} is singular: {reason}.{others}"
+        return f"The pooled covariance is singular: {reason}."
+    others = f" So is that of class {_listed(classes[1:], 5)}." if classes[1:] else ""
+    return f"The covariance of class {classes[0]} is singular: {reason}.{others}"
+
+
+def warn_of_fallback(params: Params) -> None:
+    """Say that every class was shrunk, and why."""
+    amount = np.max(np.asarray(params.fallback))
     warn(
-        f"{subject} Every class was shrunk, by up to {np.max(np.asarray(params.fallback)):.2g} "
-        "(params.fallback). Pass a regularizer to choose the amount; gdajax.diagnose says more.",
+        f"{why_singular(params)} Every class was shrunk, by up to {amount:.2g} (params.fallback). "
+        "Pass a regularizer to choose the amount; gdajax.diagnose says more.",
         FallbackWarning,
     )

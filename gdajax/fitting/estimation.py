@@ -13,17 +13,17 @@ from jaxtyping import Array, Bool
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_class_prior, check_flag, fits_in_memory
 from gdajax._base.faults import Faults
-from gdajax._base.pytree import is_traced, jit_with
-from gdajax._base.rows import NO_ROWS, Rows
+from gdajax._base.programs import is_traced, jit_with
+from gdajax._base.rows import NO_ROWS, NeedsDouble, Rows
 from gdajax._kernels.arithmetic import all_finite, select
-from gdajax._kernels.cholesky import is_ill_conditioned
+from gdajax._kernels.cholesky import is_ill_conditioned, most_inflation
 from gdajax._kernels.control import branch
 from gdajax._kernels.loops import batched_in_cache
 from gdajax.covariance import FullCovariance
 from gdajax.fitting import diagnosis
 from gdajax.fitting.ranges import out_of_range, small_columns
-from gdajax.fitting.regularizers import Regularizer, as_pytree, needs_rows, requirement
-from gdajax.fitting.repair import Repair, evidently_singular, only_shrunk, repair
+from gdajax.fitting.regularizers import Regularizer, as_pytree, known_ridge, needs_rows, requirement
+from gdajax.fitting.repair import Repair, causes_of, evidently_singular, only_shrunk, repair
 from gdajax.fitting.sharpening import Source, with_roots_on_need
 from gdajax.fitting.stats import Stats, check_stats, summarize_rows
 from gdajax.fitting.step import Evidence, Step
@@ -36,6 +36,7 @@ _NOT_FINITE = (
     "The statistics are not finite, because a row held a bad value or one too large to square. "
     "Outside jit, summarize names the row."
 )
+_SINGULAR = "{singular} Pass a regularizer, or leave out strict=True to have it repaired."
 
 
 class Outcome(NamedTuple):
@@ -54,6 +55,7 @@ def estimate(
     class_prior: Data | None = None,
     regularizer: Regularizer | None = None,
     unbiased: bool = True,
+    strict: bool = False,
 ) -> Params:
     """The classifier for these statistics: the second half of `fit`, whose options these are.
 
@@ -64,7 +66,8 @@ def estimate(
         Params(2 classes, 1 features, covariance='full', shared=True, float32)
     """
     check_stats(stats, "estimate")
-    return estimate_from(Evidence(stats, stats.kind), class_prior, regularizer, unbiased)
+    arguments = Evidence(stats, stats.kind), class_prior, regularizer, unbiased
+    return estimate_from(*arguments, strict=check_flag(strict, "strict"))
 
 
 def estimate_from(
@@ -75,6 +78,8 @@ def estimate_from(
     rows: Rows | None = None,
     axis_name: Hashable | None = None,
     check_rows: Callable[[], None] | None = None,
+    *,
+    strict: bool = False,
 ) -> Params:
     """Estimate, and outside a transformation raise on bad values and warn of any trouble.
 
@@ -98,10 +103,17 @@ def estimate_from(
             outcome, ill = core(None, shrinks=True)
         return outcome, ill
 
-    # Wide data is sure to need a repair, and its covariances are held as rows already.
-    at_once = is_traced(arguments) or (from_rows and regularizer is None)
-    sources = None if kind.compact else rows
-    params, faults, lost, notes = with_roots_on_need(run, stats, sources, axis_name, traced=at_once)
+    traced, sources = is_traced(arguments), None if kind.compact else rows
+    if strict or (traced and _never_needs_repair(evidence, regularizer, rows)):
+        (params, faults, lost, notes), ill = core(None, strict=True)
+        if rows is not None and rows.may_retry and not is_traced(ill) and np.asarray(ill):
+            raise NeedsDouble
+    else:
+        # Wide data is sure to need a repair, and its covariances are held as rows already.
+        certain = regularizer is None and (from_rows or (traced and _lacks_rows(evidence, rows)))
+        params, faults, lost, notes = with_roots_on_need(
+            run, stats, sources, axis_name, traced=traced, certain=certain
+        )
     if is_traced(notes):
         return params
     check_rows = check_rows or (None if rows is None else rows.check_values)
@@ -112,19 +124,46 @@ def estimate_from(
         out_of_range=lambda _: out_of_range(stats),
         regularizer=lambda _: repr(regularizer),
         requirement=requirement(regularizer),
+        singular=lambda _: diagnosis.why_singular(params),
     )
     _, any_lost, shrunk, few_rows = np.asarray(notes)
     if any_lost:
         if from_rows and kind.plain and rows is not None and _gains_from_matrices(params, lost):
             matrices = summarize_rows(rows, evidence.kind, stats.shared)
             evidence = replace(evidence, stats=matrices, route=None)
-            return estimate_from(evidence, class_prior, regularizer, unbiased, rows)
+            return estimate_from(evidence, class_prior, regularizer, unbiased, rows, strict=strict)
         diagnosis.warn_of_lost_columns(np.asarray(lost), params)
     if shrunk:
         diagnosis.warn_of_fallback(params)
     elif few_rows:
         diagnosis.warn_of_few_rows(params)
     return params
+
+
+def _lacks_rows(evidence: Evidence, rows: Rows | None) -> bool:
+    """Whether the shapes alone show that a full covariance has too few rows."""
+    kind, (num_classes, width) = kind_of(evidence.kind), evidence.stats.offsets.shape
+    if rows is None or rows.y.ndim == 2 or not (kind.plain and kind.structure.correlated):
+        return False
+    return rows.count - num_classes < width * (1 if evidence.stats.shared else num_classes)
+
+
+def _never_needs_repair(
+    evidence: Evidence, regularizer: Regularizer | None, rows: Rows | None
+) -> bool:
+    """Whether a ridge keeps the estimate well-conditioned, whatever the rows hold.
+
+    If a variance is at most r pooled ones, a ridge ρ leaves an inflation of at most 1 + r/ρ. For a
+    class among n rows of equal weight, r is at most n.
+    """
+    kind, ridge = kind_of(evidence.kind), known_ridge(regularizer)
+    if not kind.plain or evidence.route is not None or not ridge > 0:
+        return False
+    most = 1.0
+    if kind.structure.correlated and not evidence.stats.shared:
+        counted = rows is not None and rows.weights is None and rows.y.ndim == 1
+        most = rows.count if rows is not None and counted else np.inf
+    return most / ridge < most_inflation(evidence.stats.offsets.dtype) / 2
 
 
 def _gains_from_matrices(params: Params, lost: Array) -> bool:
@@ -135,7 +174,7 @@ def _gains_from_matrices(params: Params, lost: Array) -> bool:
     return bool((np.asarray(lost) & (np.asarray(params.factor.support.mask) > 0.5)).any())
 
 
-@jit_with("unbiased", "shrinks")
+@jit_with("unbiased", "shrinks", "strict")
 def estimate_purely(
     evidence: Evidence,
     class_prior: Array | None,
@@ -144,12 +183,15 @@ def estimate_purely(
     *,
     unbiased: bool,
     shrinks: bool = False,
+    strict: bool = False,
 ) -> tuple[Outcome, Array]:
     """The estimate, and whether it needs a repair, for which it takes a `source`.
 
-    With `shrinks`, it applies the fallback without asking.
+    With `shrinks`, it applies the fallback without asking. With `strict`, singularity is a fault.
     """
-    core: Callable[..., tuple[Outcome, Array]] = functools.partial(_estimate, unbiased, shrinks)
+    core: Callable[..., tuple[Outcome, Array]] = functools.partial(
+        _estimate, unbiased, shrinks, strict
+    )
     if source is None or not source.is_spread:
         cost = 8 * sum(leaf.size for leaf in jax.tree.leaves(evidence))
         core = batched_in_cache(core, cost + sum(leaf.size for leaf in jax.tree.leaves(source)))
@@ -159,6 +201,7 @@ def estimate_purely(
 def _estimate(
     unbiased: bool,
     shrinks: bool,
+    strict: bool,
     evidence: Evidence,
     class_prior: Array | None,
     regularizer: Regularizer | None,
@@ -197,7 +240,11 @@ def _estimate(
     regularized = regularizer is not None or not (kind.plain or kind.compact)
     unrestricted = not regularized and kind.plain and kind.structure.correlated
     small_class = few_rows = jnp.asarray(False)
-    if source is not None:
+    if strict:
+        singular = moments.covariance.is_singular(step.inflation)
+        result = plain._replace(cause=causes_of(singular, moments, step.factor.support))
+        flags[_SINGULAR] = singular.any()
+    elif source is not None:
         result = branch(ill, repaired, lambda: plain)
         step = step._replace(factor=result.factor, fallback=result.shares)
     elif step.fallback is not None:

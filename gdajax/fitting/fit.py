@@ -31,6 +31,7 @@ def fit(
     weights: Data | None = None,
     regularizer: Regularizer | None = None,
     unbiased: bool = True,
+    strict: bool = False,
     axis_name: Hashable | None = None,
 ) -> Params:
     """Fit a Gaussian to each class. The defaults give QDA, and `shared=True` gives LDA.
@@ -48,6 +49,8 @@ def fit(
         weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
         regularizer: `Friedman`, `Ridge`, `LedoitWolf`, `OAS`, `ShrunkenCentroids`, or your own.
         unbiased: divide scatters by n_k − 1, or n − K if shared; otherwise by n_k, or n.
+        strict: treat a singular estimate as a bad value. Only constant columns are dropped, and no
+            repair is compiled, which saves most of the compile time under a transformation.
         axis_name: inside `shard_map` or `vmap`, the axis over which the rows are divided.
 
     Raises:
@@ -62,8 +65,9 @@ def fit(
     """
     shared, unbiased = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
     options = covariance, shared, class_prior, regularizer, unbiased, axis_name
+    strict = check_flag(strict, "strict")
     rows = Rows.of(x, y, weights, num_classes)
-    return with_enough_digits(lambda rows: fit_rows(rows, *options), rows)
+    return with_enough_digits(lambda rows: fit_rows(rows, *options, strict=strict), rows)
 
 
 def fit_rows(
@@ -74,6 +78,8 @@ def fit_rows(
     regularizer: Regularizer | None,
     unbiased: bool,
     axis_name: Hashable | None = None,
+    *,
+    strict: bool = False,
 ) -> Params:
     """`fit` for checked rows and flags, in the rows' own working type."""
     route = None if axis_name is not None else kind_of(kind).route(rows, shared)
@@ -84,4 +90,6 @@ def fit_rows(
         fourth = functools.reduce(jnp.add, one_ahead(parts))
         fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
     evidence = Evidence(stats, kind, fourth, route)
-    return estimate_from(evidence, class_prior, regularizer, unbiased, rows, axis_name)
+    return estimate_from(
+        evidence, class_prior, regularizer, unbiased, rows, axis_name, strict=strict
+    )

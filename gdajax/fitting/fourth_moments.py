@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax._base.rows import Chunk
 from gdajax._kernels.arithmetic import divide, inverse_sqrt
 from gdajax._kernels.by_class import sum_by_class

@@ -10,7 +10,8 @@ import numpy as np
 
 from gdajax._base.arrays import AnyArray, on_host
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.pytree import is_traced, jit, map_nodes
+from gdajax._base.programs import is_traced, jit
+from gdajax._base.pytree import map_nodes
 from gdajax._base.rows import NeedsDouble, Rows
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.platforms import has_float64

@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 
 from gdajax._base.checks import AMOUNT, SHARE, Range
 from gdajax._base.closures import Closure
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.programs import is_traced
+from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, nan_if, sqrt
 from gdajax.covariance.moments import Moments, identity_intensity
 
@@ -44,6 +45,13 @@ def requirement(regularizer: Regularizer | None) -> str:
 def is_built_in(regularizer: Regularizer | None) -> bool:
     """Whether it is one of this package's pytrees, which read nothing outside themselves."""
     return type(regularizer).__module__.startswith("gdajax.")
+
+
+def known_ridge(regularizer: Regularizer | None) -> float:
+    """The multiple of the pooled variances that it is sure to add, as far as that can be read."""
+    if type(regularizer) is not Ridge or is_traced(regularizer) or np.ndim(regularizer.amount):
+        return 0.0
+    return float(np.asarray(regularizer.amount))
 
 
 def leave_one_out_form(regularizer: Any, intensity: Array | None) -> Regularizer | None:

@@ -143,6 +143,12 @@ def _causes(moments: Moments, support: Support) -> Array:
     return jnp.where(few, 1, jnp.where(constant, 2, 3))
 
 
+def causes_of(singular: Array, moments: Moments, support: Support) -> Array:
+    """`params.cause`, if these covariances `(G,)` are singular."""
+    present = moments.by_group(moments.counts) > 0
+    return jnp.where(singular & present, _causes(moments, support), 0).astype(support.mask.dtype)
+
+
 def evidently_singular(moments: Moments, support: Support) -> Array:
     """Which textbook covariances `(G,)` have too few rows, or a constant column."""
     return (_causes(moments, support) < 3) & (moments.by_group(moments.counts) > 0)
@@ -151,8 +157,8 @@ def evidently_singular(moments: Moments, support: Support) -> Array:
 def only_shrunk(moments: Moments, factor: Factor, shares: Shares) -> tuple[Repair, Array]:
     """`repair` of evidently singular classes without roots, and whether a column is tight."""
     support = factor.support
-    cause = jnp.where(evidently_singular(moments, support), _causes(moments, support), 0)
-    result = Repair(factor, shares, cause.astype(shares.target.dtype), jnp.zeros_like(support.kept))
+    cause = causes_of(evidently_singular(moments, support), moments, support)
+    result = Repair(factor, shares, cause, jnp.zeros_like(support.kept))
     return result, moments.pooled().factor(support)[1][0] * TIGHT >= 1
 
 
@@ -170,7 +176,6 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     resolved, zeros = support.without(faint), plain.cause
     lift = zeros + least_share(zeros.dtype)
     lifted = Shares(zeros, zeros, lift, jnp.where(faint, moments.scale, 0))
-    causes, present = _causes(moments, resolved), moments.by_group(moments.counts) > 0
     evident = evidently_singular(moments, resolved) & (not regularized)
 
     def needed(state: Any, first: Array) -> Array:
@@ -185,6 +190,6 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     start = varying_like((plain.factor, zeros, evident), moments)
     factor, inflation, singular = in_two_attempts(needed, factorise, start)
     shares = nan_if(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))
-    cause = jnp.where(singular & present, causes, 0).astype(zeros.dtype)
+    cause = causes_of(singular, moments, resolved)
     swamped = singular.any() & support.kept & (columns.unit < covariance.least_ridge())
     return Repair(factor, shares, cause, columns.lost | swamped)

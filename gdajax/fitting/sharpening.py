@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from gdajax._base.chunks import one_ahead
 from gdajax._base.faults import on_need
-from gdajax._base.pytree import jit_with, pytree, static
+from gdajax._base.programs import jit, jit_with
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, NeedsDouble, Rows
 from gdajax._kernels.arithmetic import divide, matmul
 from gdajax._kernels.devices import Axes, row_axes, varying_like
@@ -60,7 +61,7 @@ def _tally(stats: Stats, chunk: Chunk, axis_name: Hashable | None) -> tuple[Guid
     return guide, tally if axis_name is None else joined_across(tally, axis_name)
 
 
-_joined = jax.jit(Tally.joined)
+_joined = jit(Tally.joined)
 
 
 @pytree
@@ -96,7 +97,7 @@ def source_of(
     if rows is None or not stats.covariance.correlated:
         return Source()
     if traced:
-        return Source(rows.whole(), None, axis_name)
+        return Source(rows.standard_chunk(), None, axis_name)
     if rows.may_retry:
         raise NeedsDouble
     chunks = rows.chunks(least_chunk_bytes(rows, stats.kind, stats.shared))
@@ -111,10 +112,11 @@ def with_roots_on_need(
     axis_name: Hashable | None = None,
     *,
     traced: bool,
+    certain: bool = False,
 ) -> T:
     """The result of `run(source)`. Without a source, its second result says if it needs one."""
 
     def complete(lacking: T | None) -> T:
         return run(source_of(stats, rows, axis_name, traced=lacking is None))[0]
 
-    return on_need(lambda: run(None), complete, traced=traced)
+    return on_need(lambda: run(None), complete, traced=traced, certain=certain)

@@ -16,7 +16,8 @@ from gdajax._base.checks import check_flag, check_memory
 from gdajax._base.chunks import one_ahead
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.pytree import is_traced, jit, jit_with, pytree, static
+from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide, nan_if, short_sum, weighted_sum
 from gdajax._kernels.cholesky import least_variance
@@ -187,6 +188,8 @@ def _summarize_chunk(
 def _summarize_at_once(chunk: Chunk, kind: KindLike, shared: bool) -> Stats:
     structure, x = structure_of(kind), chunk.x.astype(float_type(chunk.x))
     labels, weights, bad = chunk.memberships()
+    if labels is not None and weights is not None and chunk.is_masked:
+        weights = weights != 0
     products: Any = "outer" if structure.correlated else "squares"
     moments = class_moments(x, labels, weights, chunk.num_classes, products, shared)
     origin, pivots = chunk.origin, moments.pivots

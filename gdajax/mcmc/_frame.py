@@ -13,7 +13,8 @@ from jaxtyping import Float
 
 from gdajax import bayes
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced, jit_with, pytree, static
+from gdajax._base.programs import is_traced, jit_with
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import all_finite, inverse_sqrt, matmul, nan_if, with_gradient_of
 from gdajax._kernels.cholesky import least_share

@@ -11,7 +11,8 @@ from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float, Int
 
 from gdajax._base.faults import warn
-from gdajax._base.pytree import is_traced, jit, pytree
+from gdajax._base.programs import is_traced, jit
+from gdajax._base.pytree import pytree
 from gdajax.em import ConvergenceWarning
 
 MOST_R_HAT = 1.01

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag, check_memory, require
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.bayes.averaging import Ensemble, ensemble_of
 from gdajax.mcmc.diagnostics import Info

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, on_host
 from gdajax._base.checks import POSITIVE
-from gdajax._base.pytree import jit_with, pytree, static
+from gdajax._base.programs import jit_with
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.blocks import block_rows, class_totals, in_blocks

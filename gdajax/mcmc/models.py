@@ -15,7 +15,8 @@ from numpyro import handlers
 
 from gdajax._base.arrays import Data, on_host
 from gdajax._base.checks import check_class_prior, check_flag
-from gdajax._base.pytree import is_traced, pytree, static
+from gdajax._base.programs import is_traced
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax.fitting.stats import Stats

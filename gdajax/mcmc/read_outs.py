@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._kernels.arithmetic import inverse_sqrt
 from gdajax.kinds import structure_of
 from gdajax.models import Mixture, Params

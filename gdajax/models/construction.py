@@ -9,7 +9,7 @@ from gdajax._base.checks import check_class_prior, check_flag, check_representab
 from gdajax._base.faults import Faults
 from gdajax._base.frames import Names, column_names, numbering, row_labels
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax.kinds import KindLike, kind_of, structure_of
 from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params

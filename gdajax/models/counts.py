@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.pytree import is_traced
+from gdajax._base.programs import is_traced
 from gdajax.kinds import kind_of
 from gdajax.models.base import Model
 from gdajax.models.gaussian import Params

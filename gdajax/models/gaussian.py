@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from gdajax._base.checks import check_memory
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import is_traced, jit, pytree, static
+from gdajax._base.programs import is_traced, jit
+from gdajax._base.pytree import pytree, static
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Polynomial, Scorer
 from gdajax.covariance import Factor, FullFactor, Support

@@ -8,7 +8,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from gdajax._base.checks import PROPER_SHARE
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._kernels.arithmetic import matmul
 from gdajax.bayes import Posterior
 from gdajax.models import Mixture, Model, Params

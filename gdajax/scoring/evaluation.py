@@ -13,7 +13,8 @@ from gdajax._base.arrays import AnyArray, Data, as_array, borrow, float_type, is
 from gdajax._base.chunks import COPIED_BYTES, chunk_length, hand_over, one_ahead, spans
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
-from gdajax._base.pytree import is_traced, jit, jit_with
+from gdajax._base.padding import map_padded
+from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import Axes, on_devices
 from gdajax._kernels.distances import Scorer, by_polynomial
@@ -117,10 +118,18 @@ def _evaluate_rows(
     # Waiting for the result spares a copy of many rows. A traced result cannot be waited for.
     waits = is_read_late(rows) and rows.nbytes > COPIED_BYTES and not is_traced(model, mask, extra)
 
-    def run(rows: Any, mask: AnyArray | None) -> Array:
-        centred = isinstance(rows, np.ndarray) and loses_digits(rows, dtype)
-        rows = model.origin.centre(rows) if centred else rows if waits else hand_over(rows)
-        return _evaluate(model, rows, hand_over(mask), extra, prepare, centred)
+    centred = isinstance(rows, np.ndarray) and loses_digits(rows, dtype)
+    common, masks = (mask, None) if mask is None or mask.ndim == 1 else (None, mask)
+
+    def score(rows: Any, masks: Any) -> Array:
+        return _evaluate(model, rows, common if masks is None else masks, extra, prepare, centred)
+
+    def ready(rows: Any) -> Any:
+        return model.origin.centre(rows) if centred else rows
+
+    def send(array: Any) -> Any:
+        own = array is None or (array.dtype != bool and (centred or waits))
+        return array if own else hand_over(array)
 
     def finished(result: Array) -> Array:
         return result.block_until_ready() if waits and not is_traced(result) else result
@@ -128,11 +137,15 @@ def _evaluate_rows(
     width = rows.shape[-1]
     size, total = chunk_length(width * dtype.itemsize), rows.size // width
     if total <= 2 * size or isinstance(rows, Array) or is_traced(model, mask, extra):
-        return finished(run(rows, mask))
+        cost = max(width, model.num_classes) * (1 if masks is None else width)
+        return finished(map_padded(score, ready(rows), masks, cost=cost, send=send))
 
     flat = rows.reshape(total, width)
-    masks = None if mask is None or mask.ndim == 1 else np.asarray(mask).reshape(total, width)
-    parts = (run(flat[at], mask if masks is None else masks[at]) for at, _ in spans(total, size))
+    masks = None if masks is None else np.asarray(masks).reshape(total, width)
+    parts = (
+        score(send(ready(flat[at])), None if masks is None else send(masks[at]))
+        for at, _ in spans(total, size)
+    )
     joined: Array = _join(list(one_ahead(parts)), rows.shape[:-1])
     return finished(joined)
 

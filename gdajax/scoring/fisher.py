@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax._kernels.arithmetic import divide, matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes

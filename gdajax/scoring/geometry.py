@@ -14,7 +14,7 @@ from gdajax._base.checks import PROPER_SHARE, check_memory
 from gdajax._base.faults import Faults
 from gdajax._base.frames import row_labels
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._kernels.arithmetic import all_finite, log, matmul, nan_if, sqrt, two_sum
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer

@@ -12,7 +12,8 @@ from gdajax._base.arrays import AnyArray, Data, as_array, float_type, on_host
 from gdajax._base.checks import check_class_prior, first_index
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
-from gdajax._base.pytree import is_traced, jit_with
+from gdajax._base.padding import map_padded
+from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.rows import class_numbers
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax._kernels.devices import on_devices
@@ -122,15 +123,22 @@ def impute(
                     "had rows."
                 )
     dtype = np.promote_types(float_type(rows), model.origin.high.dtype)
+
+    def imputed(rows: AnyArray, centred: bool) -> Array:
+        def function(rows: Array, labels: Array | None) -> Array:
+            return _impute(model, rows, labels, prior, centred)
+
+        return map_padded(function, rows, labels, cost=model.num_features**2, send=lambda own: own)
+
     filled: AnyArray
     if isinstance(rows, np.ndarray) and loses_digits(rows, dtype):
-        means = _impute(model, model.origin.centre(rows), labels, prior, True)
+        means = imputed(model.origin.centre(rows), True)
         if is_traced(means):
             placed = model.origin.place(means.reshape(-1, rows.shape[-1])).reshape(rows.shape)
             filled = jnp.where(np.isnan(rows), placed, rows.astype(dtype))
         else:
             filled = np.where(np.isnan(rows), model.origin.on_host() + np.asarray(means), rows)
     else:
-        filled = _impute(model, rows, labels, prior, False)
+        filled = imputed(rows, False)
     order = model.origin.column_order(column_names(x))
     return filled if order is None else filled[..., np.argsort(order)]

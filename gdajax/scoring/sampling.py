@@ -7,7 +7,8 @@ from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, as_array, on_host
 from gdajax._base.checks import check_class_prior, check_count, first_index
-from gdajax._base.pytree import jit, jit_with
+from gdajax._base.padding import COPIED_CELLS, lengthened, may_pad, shortened, standard_size
+from gdajax._base.programs import is_eager, jit, jit_with
 from gdajax._base.rows import class_numbers
 from gdajax.models import Model, check_model
 from gdajax.models.discriminant import class_probabilities
@@ -27,7 +28,9 @@ def sample(
     """
     check_model(model)
     prior = check_class_prior(class_prior, model.num_classes)
-    return _sample(key, model, prior, check_count(n, "n", least=0))
+    count = check_count(n, "n", least=0)
+    x, y = _sample(key, model, prior, _standard_count(key, model, count))
+    return shortened(x, (count,)), shortened(y, (count,))
 
 
 def sample_features(key: Array, model: Model, y: Data) -> Float[Array, "... d"]:
@@ -36,7 +39,26 @@ def sample_features(key: Array, model: Model, y: Data) -> Float[Array, "... d"]:
     labels = class_numbers(as_array(y, "y"), model.num_classes)
     if on_host(labels) and first_index(np.asarray(labels) < 0) is not None:
         raise ValueError(f"y must hold class numbers in 0..{model.num_classes - 1}.")
-    return _sample_features(key, model, labels)
+    size = _standard_count(key, model, labels.size)
+    if size == labels.size or not may_pad(labels):
+        return _sample_features(key, model, labels)
+    rows = _sample_features(key, model, lengthened(np.asarray(labels).ravel(), size))
+    return shortened(rows, labels.shape)
+
+
+def _standard_count(key: Array, model: Model, count: int) -> int:
+    """How many rows to draw for the sake of the first `count`, so that counts share a program."""
+    small = is_eager() and 1 < count <= COPIED_CELLS // model.num_features
+    pads = small and keeps_first_draws(key, model)
+    return standard_size(count, model.num_features) if pads else count
+
+
+def keeps_first_draws(key: Array, model: Model | None = None) -> bool:
+    """Whether a longer draw with this key, and from this model, begins with the shorter one."""
+    own = model is None or type(model).__module__.startswith("gdajax.")
+    return (
+        own and jax.config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
+    )
 
 
 @jit_with(3)

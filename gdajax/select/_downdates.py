@@ -7,7 +7,7 @@ scatter loses w·N/(N − w)·r·rᵀ.
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jaxtyping import Bool, Float, Int, Shaped
 from gdajax._base.arrays import on_host
 from gdajax._base.faults import if_needed
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import jit, pytree, static
+from gdajax._base.programs import jit
+from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import all_finite, divide, nan_if
 from gdajax._kernels.control import branch
@@ -52,11 +53,13 @@ class Sample:
     num_classes: int = static()
     uneven: bool = static()
     """Whether a row may be `dominant`. If none is, the work for such rows need not be compiled."""
+    real: Bool[Array, " n"] | None
+    """The rows that are not the fillers of `Rows.padded`."""
 
     @classmethod
     def of(cls, rows: Rows) -> "Sample":
-        chunk = rows.labelled().whole()
-        return cls(chunk.x, chunk.y, chunk.weights, rows.num_classes, _is_uneven(rows))
+        chunk, real = rows.labelled().whole(), cast(Any, rows.real)
+        return cls(chunk.x, chunk.y, chunk.weights, rows.num_classes, _is_uneven(rows), real)
 
     def chunk(self) -> Chunk:
         return Chunk(self.x, self.y, self.weights, None, None, self.num_classes, None)
@@ -114,8 +117,10 @@ class Sample:
 
 
 def _is_uneven(rows: Rows) -> bool:
-    if rows.weights is None or not (on_host(rows.weights) and on_host(rows.y)):
-        return rows.weights is not None
+    if rows.weights is None or rows.weights.dtype == bool:
+        return False
+    if not (on_host(rows.weights) and on_host(rows.y)):
+        return True
     labels = class_numbers(np.asarray(rows.y), rows.num_classes) + 1
     weights = np.asarray(rows.weights, float)
     return bool((weights > 0.9 * np.bincount(labels, weights)[labels]).any())
@@ -202,7 +207,7 @@ def refit_missing(log_p: Array, sample: Sample, rule: Rule, of_all: Array) -> Ar
 
     Nothing is done unless `of_all`, an array from the fit to all rows, is finite.
     """
-    missing = _missing(log_p, sample.x, of_all)
+    missing = _missing(log_p, sample.x, sample.real, of_all)
 
     def refit() -> Array:
         count = np.asarray(missing).sum() if on_host(missing) else 0
@@ -220,8 +225,8 @@ def refit_missing(log_p: Array, sample: Sample, rule: Rule, of_all: Array) -> Ar
 
 
 @jit
-def _missing(log_p: Array, x: Array, of_all: Array) -> Array:
-    missing = jnp.isnan(log_p).any(1) & all_finite(of_all)
+def _missing(log_p: Array, x: Array, real: Array | None, of_all: Array) -> Array:
+    missing = jnp.isnan(log_p).any(1) & all_finite(of_all) & (True if real is None else real)
     return branch(missing, lambda: missing & jnp.isfinite(x).all(1), lambda: missing)
 
 

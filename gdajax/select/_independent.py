@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from gdajax._base.arrays import AnyArray
 from gdajax._base.faults import if_needed
-from gdajax._base.pytree import jit, jit_with
+from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import all_finite, divide, log
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.loops import map_each_row

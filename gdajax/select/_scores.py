@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from gdajax._base.arrays import AnyArray
-from gdajax._base.pytree import is_traced, jit, jit_with
+from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, log
 from gdajax._kernels.loops import map_each_row
 from gdajax.metrics import brier_score, error_rate, log_loss
@@ -34,6 +35,11 @@ def metric_of(score: Score) -> Metric:
             f"(log_p, y, weights=), not {score!r}."
         )
     return SCORES[score]
+
+
+def rows_to_score(rows: Rows, metric: Metric) -> Rows:
+    """The rows, padded unless a user's own score would then be shown the fillers."""
+    return rows.labelled().padded() if metric in SCORES.values() else rows
 
 
 class Measured(NamedTuple):

@@ -19,7 +19,7 @@ from jaxtyping import Bool, Float
 
 from gdajax._base.arrays import float_type
 from gdajax._base.faults import on_need
-from gdajax._base.pytree import is_traced, jit, jit_with
+from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import divide, einsum, inverse_sqrt, log, matmul
 from gdajax._kernels.cholesky import is_ill_conditioned, singular_below
 from gdajax._kernels.control import branch, in_two_attempts

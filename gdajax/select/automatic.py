@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from gdajax._base.arrays import AnyArray, Data
 from gdajax._base.checks import check_class_prior, check_flag
 from gdajax._base.frames import format_table
-from gdajax._base.pytree import is_traced
+from gdajax._base.padding import lengthened
+from gdajax._base.programs import is_traced
 from gdajax._base.rows import Rows
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.fit import fit
@@ -21,7 +22,16 @@ from gdajax.fitting.regularizers import Friedman, ShrunkenCentroids
 from gdajax.models import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds, loo_independent
-from gdajax.select._scores import SCORES, Score, choose, comparable, measure, metric_of, strengths
+from gdajax.select._scores import (
+    SCORES,
+    Score,
+    choose,
+    comparable,
+    measure,
+    metric_of,
+    rows_to_score,
+    strengths,
+)
 from gdajax.select.grids import POOLING, Grid, loo_over_grid, points
 from gdajax.select.leave_one_out import loo_log_posterior
 
@@ -134,6 +144,7 @@ def best(
             "tune_friedman or tune_centroids there."
         )
     rows, metric = Rows.of(x, y, weights, num_classes), metric_of(score)
+    rows = rows_to_score(rows, metric)
     sample, prior = Sample.of(rows), check_class_prior(class_prior, rows.num_classes)
     common: Options = {"num_classes": rows.num_classes, "class_prior": prior, "weights": weights}
     common["unbiased"] = check_flag(unbiased, "unbiased")
@@ -146,7 +157,8 @@ def best(
     else:
         tried = [(name, dict(options)) for name, options in candidates.items()]
         ranks = np.arange(len(tried))
-        log_p = (loo_log_posterior(x, y, **(common | options)) for _, options in tried)
+        each = (loo_log_posterior(x, y, **(common | options)) for _, options in tried)
+        log_p = (lengthened(one, len(rows.x)) if rows.fillers else one for one in each)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)  # The winner warns when it is fitted.
         scores, chance = map(np.asarray, comparable(measure(log_p, sample, prior, functions)))

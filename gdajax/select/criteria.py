@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.faults import shows_nan
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.models import Model, check_model
@@ -41,7 +41,7 @@ def _deviance(model: Model, x: Data, y: Data, weights: Data | None) -> tuple[Arr
     rows = Rows.of(x, y, weights, model.num_classes)
     joint = log_joint(model, x)
     scored = Rows(joint, rows.y, rows.weights, rows.num_classes, None)
-    totals: tuple[Array, Array] = _totals(scored.whole())
+    totals: tuple[Array, Array] = _totals(scored.standard_chunk())
     if shows_nan(totals[0]):
         rows.check_values()
     return totals

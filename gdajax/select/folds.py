@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from gdajax._base.arrays import Data, as_array
+from gdajax._base.arrays import Data, as_array, on_host
 from gdajax._base.checks import check_count
 from gdajax._base.frames import column_names
-from gdajax._base.pytree import is_traced, jit, jit_with
+from gdajax._base.padding import lengthened, may_pad, shortened, standard_size
+from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.fitting import methods
+from gdajax.scoring.sampling import keeps_first_draws
 from gdajax.scoring.scores import log_posterior
 
 
@@ -38,13 +40,18 @@ def stratified_folds(
     live = np.ones(len(labels), bool) if weights is None else as_array(weights, "weights") != 0
     if live.shape != labels.shape:
         raise ValueError(f"weights must have shape {labels.shape}, not {live.shape}.")
-    return _deal(key, labels, live, count)
+    # The rows that count are dealt first, and any fillers last.
+    turn: Any = (~live).astype(np.int8)
+    if may_pad(labels, live) and keeps_first_draws(key):
+        size = standard_size(len(labels), 1)
+        labels, turn = lengthened(labels, size), lengthened(turn, size, 2)
+    return shortened(_deal(key, labels, turn, count), live.shape)
 
 
 @jit_with(3)
-def _deal(key: Array, y: Array, live: Array, num_folds: int) -> Array:
+def _deal(key: Array, y: Array, turn: Array, num_folds: int) -> Array:
     """Shuffle within the classes, and deal the rows out in turn."""
-    order = jnp.lexsort((jax.random.bits(key, y.shape, jnp.uint32), y, ~live))
+    order = jnp.lexsort((jax.random.bits(key, y.shape, jnp.uint32), y, turn))
     turns = jnp.arange(len(y), dtype=jnp.int32) % num_folds
     return jnp.zeros_like(turns).at[order].set(turns)
 
@@ -94,10 +101,10 @@ def kfold_log_posterior(
     # A method with only **options may well drop them, so it gets the other rows where it can.
     by_weight = traced or "weights" in methods.parameters_of(method)
 
+    xp: Any = jnp if traced else np
+
     def add_fold(log_p: Array | None, fold: Array | int) -> Array:
-        kept, index = _stand_ins(folds, fold, (fold + 1) % num_folds)
-        if not traced:
-            kept, index = np.asarray(kept), np.asarray(index)
+        kept, index = _stand_ins(xp, xp.asarray(folds), fold, (fold + 1) % num_folds)
         options = {"weights": whole * kept}
         if not by_weight:
             index = np.flatnonzero(kept)
@@ -110,8 +117,10 @@ def kfold_log_posterior(
         scores = log_posterior(methods.model_and_info(result)[0], x)
         # A method that counts the classes itself misses a last one that this fold took away.
         absent = max(rows.num_classes - scores.shape[1], 0)
-        scores = jnp.pad(scores, ((0, 0), (0, absent)), constant_values=-jnp.inf)
-        return scores if log_p is None else jnp.where(kept[:, None], log_p, scores)
+        # On the host, a new row count compiles nothing.
+        where: Any = np if on_host(scores) and not is_traced(log_p) else jnp
+        scores = where.pad(where.asarray(scores), ((0, 0), (0, absent)), constant_values=-np.inf)
+        return scores if log_p is None else where.where(kept[:, None], log_p, scores)
 
     if traced:
         each = lax.map(lambda fold: add_fold(None, fold), jnp.arange(num_folds, dtype=jnp.int32))
@@ -120,18 +129,18 @@ def kfold_log_posterior(
     log_p = add_fold(None, 0)
     for fold in range(1, num_folds):
         log_p = add_fold(log_p, fold)
-    return log_p
+    placed: Array = jax.device_put(log_p)
+    return placed
 
 
-@jit
-def _stand_ins(folds: Array, fold: Array, spare: Array) -> tuple[Any, Any]:
+def _stand_ins(xp: Any, folds: Array, fold: Array | int, spare: Array | int) -> tuple[Any, Any]:
     """Which rows are kept, and row numbers in which those of `spare` take the places of the rest.
 
     So even a method that does something with rows of weight 0 never sees the test fold.
     """
-    kept, spares = folds != fold, jnp.argsort(folds != spare, stable=True)
-    turns = jnp.cumsum(~kept) % (folds == spare).sum()
-    return kept, jnp.where(kept, jnp.arange(len(folds)), spares[turns])
+    kept, spares = folds != fold, xp.argsort(folds != spare, stable=True)
+    turns = xp.cumsum(~kept) % (folds == spare).sum()
+    return kept, xp.where(kept, xp.arange(len(folds)), spares[turns])
 
 
 def _rows_at(x: Data, rows: Rows, index: Data) -> Data:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.checks import SHARE, Range, check_class_prior, check_flag, check_memory
-from gdajax._base.pytree import is_traced, jit_with
+from gdajax._base.padding import shortened
+from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.rows import Rows
 from gdajax._kernels.loops import even_chunks
 from gdajax.fitting.fit import fit_rows
@@ -158,11 +159,11 @@ def loo_friedman_grid(
         >>> loo_friedman_grid(x, y, pooling=[0, 0.5, 1], shrinkage=[0, 1]).shape
         (3, 2, 6, 2)
     """
-    rows = Rows.of(x, y, weights, num_classes)
+    rows = Rows.of(x, y, weights, num_classes).labelled().padded()
     grid = check_grid({"pooling": pooling, "shrinkage": shrinkage}, SHARE)
     flat, prior = points(grid), check_class_prior(class_prior, rows.num_classes)
     standardize = check_flag(standardize, "standardize")
     forms = LinearShrinkage(flat["pooling"], flat["shrinkage"], None, standardize)
     rule = Rule(prior, forms, "full", False, check_flag(unbiased, "unbiased"))
     numbers = np.arange(len(flat["pooling"])).reshape(len(grid["pooling"]), -1)
-    return _by_forms(rows, Sample.of(rows), rule, numbers)
+    return shortened(_by_forms(rows, Sample.of(rows), rule, numbers), (rows.count,), 2)

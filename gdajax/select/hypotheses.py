@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.faults import shows_nan
-from gdajax._base.pytree import is_traced, jit_with
+from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, matmul, nan_if
 from gdajax._kernels.gamma import log_gamma_height

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
 from gdajax._base.faults import if_needed
-from gdajax._base.pytree import is_traced, jit, jit_with
+from gdajax._base.padding import shortened
+from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.distances import Scorer
@@ -62,7 +63,8 @@ def loo_log_posterior(
     flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
     rule = Rule(class_prior, regularizer, covariance, *flags)
     rows = Rows.of(x, y, weights, num_classes)
-    return with_enough_digits(functools.partial(leave_each_out, rule), rows)
+    log_p = with_enough_digits(functools.partial(leave_each_out, rule), rows.labelled().padded())
+    return shortened(log_p, (rows.count,))
 
 
 def leave_each_out(rule: Rule, rows: Rows) -> Array:

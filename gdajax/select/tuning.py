@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import SHARE, check_class_prior, check_count, check_flag
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._base.rows import Rows
 from gdajax.fitting.diagnosis import FallbackWarning
 from gdajax.fitting.precision import with_enough_digits
@@ -21,7 +21,16 @@ from gdajax.kinds import KindLike
 from gdajax.models import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds
-from gdajax.select._scores import Measured, Score, choose, comparable, measure, metric_of, strengths
+from gdajax.select._scores import (
+    Measured,
+    Score,
+    choose,
+    comparable,
+    measure,
+    metric_of,
+    rows_to_score,
+    strengths,
+)
 from gdajax.select.grids import POOLING, SHRINKAGE, check_grid, loo_over_grid
 
 
@@ -91,10 +100,11 @@ def tune(
         ((3,), 0.5)
     """
     rows, metric, checked = Rows.of(x, y, weights, num_classes), metric_of(score), check_grid(grid)
-    sample, prior = Sample.of(rows), check_class_prior(class_prior, rows.num_classes)
+    padded = rows_to_score(rows, metric)
+    sample, prior = Sample.of(padded), check_class_prior(class_prior, rows.num_classes)
     flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
     rule = Rule(prior, None, covariance, *flags)
-    parts, order = loo_over_grid(rows, lax.stop_gradient(sample), rule, regularizer, checked)
+    parts, order = loo_over_grid(padded, lax.stop_gradient(sample), rule, regularizer, checked)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         measured = measure(parts, sample, prior, (metric,))
     chosen, least, scores, values = _choose_point(measured, order, list(checked.values()))
@@ -177,7 +187,7 @@ def tune_centroids(
     options: Any = {"num_classes": num_classes, "class_prior": class_prior, "weights": weights}
     options |= {"covariance": "diagonal", "shared": True, "unbiased": unbiased, "score": score}
     if thresholds is None:
-        sample = Sample.of(Rows.of(x, y, weights, num_classes))
+        sample = Sample.of(rows_to_score(Rows.of(x, y, weights, num_classes), metric_of(score)))
         count = check_count(num_thresholds, "num_thresholds", least=2)
         thresholds = centroid_thresholds(sample, check_flag(unbiased, "unbiased"), count)
     params, found = tune(x, y, ShrunkenCentroids, {"threshold": thresholds}, **options)

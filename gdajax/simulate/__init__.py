@@ -2,6 +2,7 @@
 
 from gdajax.simulate.divergences import bhattacharyya, kl_divergence
 from gdajax.simulate.errors import ErrorRate, bayes_error, linear_error, true_error
+from gdajax.simulate.replications import Replication
 from gdajax.simulate.resampling import (
     Bootstrap,
     PermutationTest,
@@ -11,7 +12,7 @@ from gdajax.simulate.resampling import (
     permutation_test,
 )
 from gdajax.simulate.results import Study
-from gdajax.simulate.studies import FailedFitWarning, Replication, study
+from gdajax.simulate.studies import FailedFitWarning, study
 from gdajax.simulate.truths import FRIEDMAN_SETTINGS, friedman_setting, random_model
 
 __all__ = ["study", "Study", "Replication", "FailedFitWarning", "batched"]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax.covariance import Covariance, Factor, FullCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
 from gdajax.models import Params, check_model

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.checks import check_count
-from gdajax._base.pytree import jit, jit_with
+from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
 from gdajax._kernels.loops import cached_chunks
 from gdajax.models import Model, Params, check_model

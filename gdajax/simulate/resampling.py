@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, as_array, float_type
 from gdajax._base.checks import PROPER_SHARE, check_count, check_flag
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
 from gdajax.fitting.methods import Method, bound_weights, call, check_weights_count, takes_weights

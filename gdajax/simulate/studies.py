@@ -1,115 +1,25 @@
 """Replicated experiments: every method on the same simulated data sets."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
-from gdajax._base.arrays import float_type
 from gdajax._base.checks import check_count, check_flag, check_memory
 from gdajax._base.faults import warn
-from gdajax._base.pytree import is_traced, jit_with
-from gdajax._kernels.arithmetic import nan_if
-from gdajax._kernels.batches import batch_size_for, largest_array, numbered_batches
-from gdajax.fitting.methods import Method, call, model_and_info, parameters_of
-from gdajax.metrics import brier_score, error_rate, log_loss
-from gdajax.models import Model, Params
-from gdajax.scoring.scores import log_posterior
-from gdajax.simulate.errors import has_exact_error, linear_error
+from gdajax._base.programs import is_traced
+from gdajax.fitting.methods import Method
+from gdajax.models import Model
+from gdajax.simulate._schedule import Design, run
+from gdajax.simulate.replications import DEFAULT_METRICS, Metric, as_key
 from gdajax.simulate.results import LABEL_COLUMNS, Study
 from gdajax.simulate.sources import Sampler, Truth, draw, split_truth
-
-Metric = Callable[..., Any]
 
 
 class FailedFitWarning(UserWarning):
     """Some fits of a study gave no usable model."""
-
-
-class Replication(NamedTuple):
-    """One method on one data set: what a metric of one argument receives."""
-
-    model: Model
-    info: Any
-    """The second part of a fit that returns `(model, info)`; otherwise None."""
-    truth: Model | None
-    """None if the data came from a sampling function."""
-    x: Float[Array, "n d"]
-    y: Int[Array, " n"]
-    x_test: Float[Array, "m d"]
-    y_test: Int[Array, " m"]
-    log_p: Float[Array, "m k"]
-    """The model's log-posteriors for `x_test`."""
-    key: Array
-    """For a metric that draws at random. All methods get the same one."""
-
-
-def _error(run: Replication) -> Array:
-    if has_exact_error(run.model, run.truth):
-        return linear_error(run.model, run.truth)  # type: ignore[arg-type]
-    return error_rate(run.log_p, run.y_test)
-
-
-DEFAULT_METRICS: dict[str, Metric] = {"error": _error, "brier": brier_score, "log_loss": log_loss}
-
-
-def _measure(name: str, metric: Metric, run: Replication) -> Array:
-    required = [
-        p
-        for p in parameters_of(metric).values()
-        if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    value = jnp.asarray(metric(run.log_p, run.y_test) if len(required) == 2 else metric(run))
-    if value.ndim:
-        raise ValueError(f"The metric {name!r} must give a scalar, not the shape {value.shape}.")
-    return value.astype(jnp.promote_types(float_type(value), run.log_p.dtype))
-
-
-def _was_shrunk(model: Model) -> Array:
-    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Params))
-    flags = [(part.fallback > 0).any() for part in parts if isinstance(part, Params)]
-    return functools.reduce(jnp.logical_or, flags, jnp.asarray(False))
-
-
-@dataclass(frozen=True)
-class _Design:
-    """One training size of a study. Equal designs share a compilation."""
-
-    sampler: Sampler | None
-    methods: tuple[tuple[str, Method], ...]
-    metrics: tuple[tuple[str, Metric], ...]
-    size: int
-    test_size: int
-    num_classes: int
-
-    def __call__(self, fixed: tuple[Array, Model | None], number: Array) -> Any:
-        return _replicate(self, *fixed, number)
-
-
-@jit_with(0)
-def _replicate(design: _Design, key: Array, truth: Model | None, number: Array) -> Any:
-    """The metrics `(methods, metrics)` of one replication, and which fits failed or were shrunk."""
-    train_key, test_key, fit_key, metric_key = jax.random.split(jax.random.fold_in(key, number), 4)
-    x, y = draw(jax.random.fold_in(train_key, design.size), truth, design.sampler, design.size)
-    x_test, y_test = draw(test_key, truth, design.sampler, design.test_size)
-    outcomes = []
-    for name, method in design.methods:
-        try:
-            model, info = model_and_info(call(method, fit_key, x, y, design.num_classes))
-        except Exception as error:
-            error.add_note(f"This arose in the method {name!r}, which a study runs under jit.")
-            raise
-        log_p = log_posterior(model, x_test)
-        run = Replication(model, info, truth, x, y, x_test, y_test, log_p, metric_key)
-        values = jnp.stack([_measure(*metric, run) for metric in design.metrics])
-        failed = jnp.isnan(log_p).any()
-        outcomes.append((nan_if(failed, values), failed, _was_shrunk(model) & ~failed))
-    return tuple(jnp.stack(parts) for parts in zip(*outcomes, strict=True))
 
 
 def study(
@@ -175,23 +85,13 @@ def study(
     what = f"The results of {count:,} replications"
     check_memory(what, int(np.prod(shape)) * len(chosen), np.float32, "Run several studies.")
 
-    # Not every kind of key gives the same draws under vmap as alone. This kind does.
-    key = jax.random.wrap_key_data(jax.random.bits(key, (2,), np.uint32), impl="threefry2x32")
+    key = as_key(jax.random.bits(key, (2,), np.uint32))
     num_classes = _class_count(key, model, sampler, num_classes)
-    functions = tuple(methods.items()), tuple(chosen.items())
-    by_size = []
+    sources = key, model, sampler, methods, tuple(chosen.items())
+    design = Design(*sources, lengths, count, test_size, num_classes, given, devices)
     with _progress_bar(count * len(lengths), check_flag(progress, "progress")) as bar:
-        for size in lengths:
-            design, fixed = _Design(sampler, *functions, size, test_size, num_classes), (key, model)
-            cost = largest_array(design, fixed, np.uint32(0))
-            batch = given or batch_size_for(cost, count, devices[0])
-            stretches = []
-            for stretch in numbered_batches(design, fixed, count, batch, devices):
-                stretches.append(stretch)
-                bar.update(len(stretch[0]))
-            by_size.append([np.concatenate(parts).T for parts in zip(*stretches, strict=True)])
-
-    values, failed, shrunk = (np.stack(parts, -2) for parts in zip(*by_size, strict=True))
+        values, failed, shrunk, _ = run(design, bar.update)
+    values = np.ascontiguousarray(np.moveaxis(values, -1, 0))
     result = Study(tuple(methods), lengths, dict(zip(chosen, values, strict=True)), failed, shrunk)
     _warn_of_failures(result)
     return result

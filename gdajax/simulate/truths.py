@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import AMOUNT, Range, check_count, check_flag
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax._kernels.arithmetic import matmul
 from gdajax.kinds import KindLike, structure_of
 from gdajax.models import Params

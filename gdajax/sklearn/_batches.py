@@ -9,33 +9,17 @@ from numpy.typing import NDArray
 
 from gdajax._base.checks import first_index
 from gdajax._base.chunks import chunk_length, map_to_host
+from gdajax._base.padding import FEWEST_ROWS, lengthened, padded_weights, standard_size
 from gdajax._base.rows import Rows
 from gdajax._kernels.loops import power_of_two
 from gdajax.fitting.stats import least_chunk_bytes
 from gdajax.kinds import KindLike
 
-# Up to this many cells, the work costs less than the call, and all inputs share one size.
-FREE_CELLS = 2**12
-FEWEST_ROWS, MOST_FREE_ROWS = 16, 512
-# Up to this many cells, sizes double. Beyond, padding adds at most a quarter.
-COARSE_CELLS = 2**20
 
-
-def bucket(num_rows: int, width: int) -> int:
-    """The standard size that holds this many rows."""
-    least = power_of_two(min(FREE_CELLS // width, MOST_FREE_ROWS), FEWEST_ROWS)
-    size = max(least, 1 << (num_rows - 1).bit_length())
-    step = size // 8 if size * width > COARSE_CELLS else size
-    return -(-num_rows // step) * step
-
-
-def _filled(x: NDArray[Any], size: int) -> NDArray[Any]:
-    """The rows, and after them copies of the last."""
-    if len(x) == size:
-        return x
-    filled = np.empty((size, *x.shape[1:]), x.dtype)
-    filled[: len(x)], filled[len(x) :] = x, x[-1]
-    return filled
+def _standard(x: NDArray[Any]) -> NDArray[Any]:
+    size = standard_size(*x.shape)
+    rows: NDArray[Any] = x if len(x) == size else lengthened(x, size)
+    return rows
 
 
 class Batch(NamedTuple):
@@ -71,14 +55,13 @@ class Batch(NamedTuple):
 
     def padded(self) -> "Batch":
         """In a standard size, with rows of weight 0."""
-        count, size = len(self.x), bucket(*self.x.shape)
-        weights = np.zeros(size)
-        weights[:count] = 1 if self.weights is None else self.weights
-        spare = np.arange(size - count, dtype=np.int32) % len(self.classes)
-        return Batch(_filled(self.x, size), np.concatenate([self.y, spare]), weights, self.classes)
+        x, count = _standard(self.x), len(self.x)
+        spare = np.arange(len(x) - count, dtype=np.int32) % len(self.classes)
+        weights = padded_weights(self.weights, count, len(x))
+        return Batch(x, np.concatenate([self.y, spare]), weights, self.classes)
 
 
 def map_batches(function: Callable[[NDArray[Any]], Array], x: NDArray[Any]) -> NDArray[Any]:
     """A function of each row, called on standard sizes, as a new host array."""
     size = power_of_two(chunk_length(x.shape[1] * x.itemsize), FEWEST_ROWS)
-    return map_to_host(lambda rows: function(_filled(rows, bucket(*rows.shape))), x, size)
+    return map_to_host(lambda rows: function(_standard(rows)), x, size)

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
-from gdajax._base.pytree import jit
+from gdajax._base.programs import jit
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax.em import fit_incomplete

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from gdajax._base.pytree import is_traced
+from gdajax._base.programs import is_traced
 from gdajax.fitting.precision import to_float32
 from gdajax.fitting.stats import Stats
 from gdajax.models import Model

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax._base.pytree import jit, pytree
+from gdajax._base.programs import jit
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import log, matmul, sqrt
 from gdajax.covariance import FullFactor
 from gdajax.kinds import kind_of

@@ -16,7 +16,8 @@ from gdajax._base.arrays import Data
 from gdajax._base.checks import SHARE
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin
-from gdajax._base.pytree import jit_with, map_nodes
+from gdajax._base.programs import jit_with
+from gdajax._base.pytree import map_nodes
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax._kernels.distances import Scorer

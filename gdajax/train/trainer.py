@@ -13,7 +13,7 @@ from jaxtyping import Float
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count, first_index, require
 from gdajax._base.faults import Faults
-from gdajax._base.pytree import jit_with
+from gdajax._base.programs import jit_with
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide
 from gdajax.train import coordinates

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_html_repr
 
 import gdajax as gda
-from gdajax.sklearn import BayesianClassifier, GaussianClassifier, MixtureClassifier, _batches
+from gdajax.sklearn import BayesianClassifier, GaussianClassifier, MixtureClassifier
 from tests.support import (
     LDA,
     QDA,
@@ -382,11 +382,7 @@ def test_the_manuals_equivalents_of_klar():
         close(found, data["klar_rda_gamma0.1_lambda0.5_posterior"], 1e-10)
 
 
-def test_sizes_are_few_and_chunks_cover_every_row(monkeypatch):
-    counts = np.arange(1, 200_000, 13)
-    sizes = np.array([_batches.bucket(int(n), 64) for n in counts])
-    assert (sizes >= counts).all() and len(set(sizes)) < 25
-    assert (sizes <= 1.25 * counts)[counts > 20_000].all()
+def test_chunks_cover_every_row(monkeypatch):
     monkeypatch.setattr("gdajax._base.chunks.transfer_bytes", lambda: 512 * 3 * 8)
     model, x = GaussianClassifier().fit(X, Y), np.tile(X, (15, 1))
     close(model.predict_proba(x), np.tile(model.predict_proba(X), (15, 1)), 1e-14)

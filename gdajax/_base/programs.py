@@ -1,0 +1,87 @@
+"""The package's own `jit`. Its programs compile quickly for small inputs, and do not pile up."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from gdajax._kernels.platforms import quick_compilation
+
+T = TypeVar("T")
+
+# Up to this many elements in any argument, a program takes far longer to compile than to run.
+SMALL = 2**17
+# A program holds up to a hundred memory maps, and Linux ends a process at about 65,000.
+MOST_PROGRAMS = 256
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
+_held: Counter[Any] = Counter()
+"""The number of programs that each jitted function has compiled for eager calls."""
+
+
+def is_eager() -> bool:
+    """Whether this call is outside every `jit`, `vmap` and `grad`."""
+    return get_opaque_trace_state() == _EAGER
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a placeholder of `jit`, `vmap` or `grad`."""
+    if is_eager():
+        return False
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def counted_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jax.jit` for eager calls. Past `MOST_PROGRAMS`, the function with the most loses its own."""
+
+    @functools.wraps(function)
+    def counting(*arguments: Any, **keywords: Any) -> Any:
+        if _held.total() >= MOST_PROGRAMS:
+            ((fullest, _),) = _held.most_common(1)
+            _held.pop(fullest, None)
+            fullest.clear_cache()
+        _held[jitted] += 1
+        return function(*arguments, **keywords)
+
+    jitted = jax.jit(counting, **options)
+    return jitted
+
+
+class _Jitted(Generic[T]):
+    def __init__(self, function: Callable[..., T], **options: Any) -> None:
+        functools.update_wrapper(self, function)
+        self.nested = jax.jit(function, **options)
+
+        # JAX takes compiler options only for a whole program.
+        @functools.cache
+        def alone(small: bool) -> Any:
+            compiler = quick_compilation() if small else None
+            return counted_jit(function, compiler_options=compiler, **options)
+
+        self.alone = alone
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> T:
+        jitted = self.alone(_is_small(arguments, keywords)) if is_eager() else self.nested
+        result: T = jitted(*arguments, **keywords)
+        return result
+
+
+def _is_small(*arguments: Any) -> bool:
+    # A static whole number may be the length of a result.
+    leaves = jax.tree.leaves(arguments)
+    return all((a if type(a) is int else getattr(a, "size", 0)) <= SMALL for a in leaves)
+
+
+def jit(function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.jit`, with the result's type kept for type checkers. It takes NumPy arrays too."""
+    return _Jitted(function)
+
+
+def jit_with(*static: int | str, **options: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`jit` with static arguments, given by their positions or else by their names."""
+    options["static_argnames" if isinstance(static[0], str) else "static_argnums"] = static
+    return lambda function: _Jitted(function, **options)

@@ -1,6 +1,7 @@
 """Whole jobs, each in a process that has started JAX and compiled nothing else.
 
-`python -m benchmarks.cold NAME...` times those entries of `JOBS` alone.
+`python -m benchmarks.cold NAME...` times those entries of `JOBS` alone. A job imports its own peers
+before its clock starts, so that no other job finds their libraries loaded.
 """
 
 import functools
@@ -11,18 +12,10 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn import datasets
-from sklearn import discriminant_analysis as peers
-from sklearn.mixture import GaussianMixture
-from sklearn.model_selection import GridSearchCV
-from sklearn.naive_bayes import GaussianNB
-from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import StandardScaler
 
 import gdajax as gda
 from benchmarks import obvious
 from benchmarks.harness import Table, in_new_process, ratio, require_close
-from benchmarks.studies import friedmans_studies
 
 TRIES = 3
 CURVE = {"sizes": (60, 80, 120, 160, 240, 340, 500, 700), "replications": 1000, "test_size": 500}
@@ -81,6 +74,9 @@ def lambdas():
 
 
 def curve_by_loop(width, classes, design):
+    from sklearn import discriminant_analysis as peers
+    from sklearn.naive_bayes import GaussianNB
+
     truth, random = gaussians(width, classes), np.random.default_rng(1)
     estimators = [
         peers.LinearDiscriminantAnalysis(solver="lsqr"),
@@ -88,18 +84,21 @@ def curve_by_loop(width, classes, design):
         GaussianNB(),
     ]
 
-    def error(estimator, train, test):
+    def metrics(estimator, train, test):
         try:
-            return (estimator.fit(*train).predict(test[0]) != test[1]).mean()
+            p = estimator.fit(*train).predict_proba(test[0])
         except np.linalg.LinAlgError:
-            return np.nan
+            return [np.nan] * 3
+        true = p[np.arange(len(p)), test[1]]
+        brier = ((p**2).sum(1) - 2 * true + 1).mean()
+        return (p.argmax(1) != test[1]).mean(), brier, -np.log(true).mean()
 
     def replication():
         test = drawn(random, truth, design["test_size"])
         trains = [drawn(random, truth, size) for size in design["sizes"]]
-        return [[error(estimator, train, test) for train in trains] for estimator in estimators]
+        return [[metrics(estimator, train, test) for train in trains] for estimator in estimators]
 
-    return lambda: np.nanmean([replication() for _ in range(design["replications"])], 0)
+    return lambda: np.nanmean([replication() for _ in range(design["replications"])], 0)[..., 0]
 
 
 def jitted(shape, **options):
@@ -145,22 +144,29 @@ def lengths(counts, width=6):
     return lambda: [gda.predict_proba(gda.fit(x, y), x) for x, y in sets][0]
 
 
-def on_data(load, call):
-    return functools.partial(call, *load(return_X_y=True))
+def on_data(name, call):
+    from sklearn import datasets
+
+    return functools.partial(call, *getattr(datasets, f"load_{name}")(return_X_y=True))
 
 
 def best(x, y):
     return gda.select.best(x, y)[0].offsets
 
 
-def grid_search(x, y):
+def grid_search(name):
+    from sklearn import discriminant_analysis as peers
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import Pipeline
+    from sklearn.preprocessing import StandardScaler
+
     shrinkages = np.linspace(0.001, 1, 30)
     grid = [
         {"fit": [peers.LinearDiscriminantAnalysis(solver="lsqr")], "fit__shrinkage": shrinkages},
         {"fit": [peers.QuadraticDiscriminantAnalysis()], "fit__reg_param": shrinkages},
     ]
     steps = Pipeline([("scale", StandardScaler()), ("fit", peers.LinearDiscriminantAnalysis())])
-    return GridSearchCV(steps, grid, cv=10).fit(x, y).best_score_
+    return on_data(name, lambda x, y: GridSearchCV(steps, grid, cv=10).fit(x, y).best_score_)
 
 
 def on_rows(call, shape=(600, 5, 3)):
@@ -171,8 +177,11 @@ def mixture(x, y):
     return gda.fit_mixture(jax.random.key(0), x, y, num_components=2)[0]
 
 
-def mixture_by_class(x, y):
-    return [GaussianMixture(2, n_init=3, random_state=0).fit(x[y == k]).means_ for k in set(y)]
+def mixture_by_class():
+    from sklearn.mixture import GaussianMixture
+
+    peer = GaussianMixture(2, n_init=3, random_state=0)
+    return on_rows(lambda x, y: [peer.fit(x[y == k]).means_ for k in set(y)])
 
 
 def sampled():
@@ -182,6 +191,8 @@ def sampled():
 
 
 def friedman():
+    from benchmarks.studies import friedmans_studies
+
     return lambda: [result.mean() for result in friedmans_studies().values()]
 
 
@@ -204,13 +215,13 @@ JOBS = {
     "few-shot obvious": lambda: few_shot(obvious_ridge_scores),
     "lengths": lambda: lengths(MANY),
     "one length": lambda: lengths(MANY[:1]),
-    "best": lambda: on_data(datasets.load_breast_cancer, best),
-    "grid search": lambda: on_data(datasets.load_breast_cancer, grid_search),
-    "other best": lambda: on_data(datasets.load_wine, best),
-    "other grid search": lambda: on_data(datasets.load_wine, grid_search),
+    "best": lambda: on_data("breast_cancer", best),
+    "grid search": lambda: grid_search("breast_cancer"),
+    "other best": lambda: on_data("wine", best),
+    "other grid search": lambda: grid_search("wine"),
     "friedman": friedman,
     "mixture": lambda: on_rows(mixture),
-    "mixture peer": lambda: on_rows(mixture_by_class),
+    "mixture peer": mixture_by_class,
     "select_mixture": lambda: on_rows(lambda *xy: gda.select_mixture(jax.random.key(0), *xy)[0]),
     "mcmc": sampled,
     "wilks": lambda: on_rows(gda.select.wilks_lambda),

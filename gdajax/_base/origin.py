@@ -16,6 +16,9 @@ from gdajax._base.pytree import map_nodes, pytree, static
 
 T = TypeVar("T")
 
+# A part of the largest weight.
+NEGLIGIBLE_WEIGHT = 1e-7
+
 
 def loses_digits(x: AnyArray, dtype: np.dtype[Any]) -> bool:
     """Whether a cast of `x` to the working type would round."""
@@ -49,17 +52,19 @@ class Origin:
     names: Names = static(default=None)
 
     @classmethod
-    def near(cls, x: AnyArray, live: AnyArray | None = None, names: Names = None) -> Self:
-        """In each column, the median of the first, a middle and the last of the live rows.
+    def near(cls, x: AnyArray, weights: AnyArray | None = None, names: Names = None) -> Self:
+        """In each column, the median of the first, a middle and the last of the rows that count.
 
-        So it is one of the column's own values, and one wild row cannot drag it away.
+        So it is one of the column's own values, and one wild row cannot drag it away. Nor can any
+        number of rows whose weights are negligible.
         """
-        xp: Any = np if isinstance(x, np.ndarray) and not is_traced(live) else jnp
+        xp: Any = np if isinstance(x, np.ndarray) and not is_traced(weights) else jnp
         last, dtype = len(x) - 1, float_type(x)
-        if live is None:
+        if weights is None:
             rows = np.array([0, len(x) // 2, last])
         else:
-            live = xp.asarray(live)
+            live = xp.asarray(weights)
+            live = live if live.dtype == bool else live > NEGLIGIBLE_WEIGHT * live.max()
             first, last = live.argmax(), last - live[::-1].argmax()
             middle = (live & (xp.arange(len(x)) >= (first + last + 1) // 2)).argmax()
             rows = xp.stack([first, middle, last])
@@ -89,13 +94,17 @@ class Origin:
         """The point with all its digits."""
         return np.asarray(self.high, np.float64) + np.asarray(self.low, np.float64)
 
-    def centre(self, x: AnyArray) -> Any:
-        """x − origin, subtracted before any digit of `x` is lost. A host array stays one."""
-        dtype = np.promote_types(float_type(x), self.high.dtype)
+    def working_type(self, x: AnyArray) -> np.dtype[Any]:
+        """The float type in which these rows meet the origin."""
+        return np.promote_types(float_type(x), self.high.dtype)
+
+    def centre(self, x: AnyArray, out: NDArray[Any] | None = None) -> Any:
+        """x − origin, subtracted before any digit of `x` is lost. A host array gives one, `out`."""
+        dtype = self.working_type(x)
         if isinstance(x, np.ndarray) and not is_traced(self):
-            point = self.on_host()
+            point, out = self.on_host(), np.empty(x.shape, dtype) if out is None else out
             with np.errstate(over="ignore", invalid="ignore"):
-                return np.subtract(x, point, out=np.empty(x.shape, dtype), casting="same_kind")
+                return np.subtract(x, point, out=out, casting="same_kind")
         own_high, own_low = (jnp.broadcast_to(part, x.shape) for part in (self.high, self.low))
         if not loses_digits(x, dtype):
             return (x.astype(dtype) - own_high) - own_low

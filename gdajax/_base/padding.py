@@ -16,18 +16,19 @@ from jax import Array
 
 from gdajax._base.arrays import AnyArray, on_host
 from gdajax._base.chunks import hand_over
+from gdajax._base.origin import Origin
 from gdajax._base.programs import is_eager, is_traced
 from gdajax._kernels.loops import power_of_two
 
 # Up to this many cells, the work costs less than the call, and all inputs share one size.
-FREE_CELLS = 2**13
-FEWEST_ROWS, MOST_FREE_ROWS = 16, 512
+FREE_CELLS = 2**12
+FEWEST_ROWS, MOST_FREE_ROWS = 16, 256
 # Up to this many cells, sizes double. Beyond, padding adds at most a quarter.
 COARSE_CELLS = 2**17
 # Data that would not be copied anyway is padded only up to this many cells.
 COPIED_CELLS = 2**18
-# A CPU works in place on memory that starts at a multiple of this many bytes.
-ALIGNMENT = 64
+# A CPU works in place on memory that starts at a multiple of 64 bytes, and copies any other.
+ALIGNMENT, ALIGNED_BYTES = 64, 2**16
 
 
 def standard_size(num_rows: int, cost: int) -> int:
@@ -46,19 +47,32 @@ def may_pad(*arrays: AnyArray | None) -> bool:
     )
 
 
-def lengthened(rows: AnyArray, size: int, filler: Any = None) -> Any:
-    """A copy with `size` rows. The new ones hold `filler`, or else repeat the last."""
+def lengthened(rows: AnyArray, size: int, filler: Any = None, origin: Origin | None = None) -> Any:
+    """A copy with `size` rows. The new ones hold `filler`, or else repeat the last.
+
+    Host rows can be measured from an `origin` in the same pass.
+    """
     if is_traced(rows):
         widths = [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1)
         options: Any = {"mode": "edge"} if filler is None else {"constant_values": filler}
         return jnp.pad(rows, widths, **options)
-    rows, shape = np.asarray(rows), (size, *rows.shape[1:])
-    length = math.prod(shape) * rows.itemsize
+    count, shape = len(rows), (size, *rows.shape[1:])
+    longer = _aligned_empty(shape, rows.dtype if origin is None else origin.working_type(rows))
+    if origin is None:
+        longer[:count] = rows
+    else:
+        origin.centre(rows, longer[:count])
+    longer[count:] = longer[count - 1] if filler is None else filler
+    return longer
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    length = math.prod(shape) * dtype.itemsize
+    if length < ALIGNED_BYTES:
+        return np.empty(shape, dtype)
     memory = np.empty(length + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    longer = memory[start : start + length].view(rows.dtype).reshape(shape)
-    longer[: len(rows)], longer[len(rows) :] = rows, rows[-1] if filler is None else filler
-    return longer
+    return memory[start : start + length].view(dtype).reshape(shape)
 
 
 def padded_weights(weights: AnyArray | None, count: int, size: int) -> Any:
@@ -84,24 +98,28 @@ def map_padded(
     function: Callable[..., Array],
     rows: AnyArray,
     *others: AnyArray | None,
-    cost: int,
+    cost: int | None,
+    origin: Origin | None = None,
     send: Callable[[Any], Any] = hand_over,
 ) -> Array:
     """A function of each of the rows `(..., d)` and its entries in `others`, on a standard count.
 
-    The arrays may be borrowed. Those that are not padded go through `send`.
+    Host rows are first measured from any `origin`. The arrays may be borrowed: those that are not
+    copied here go through `send`. Without a `cost`, the count is taken as standard.
     """
     shape = rows.shape[:-1]
     count = math.prod(shape)
-    if count < 2 or not may_pad(rows, *others) or shape == (size := standard_size(count, cost),):
-        return function(*map(send, (rows, *others)))
+    pads = cost is not None and count > 1 and may_pad(rows, *others)
+    if not pads or shape == (size := standard_size(count, cost or 1),):
+        return function(send(rows) if origin is None else origin.centre(rows), *map(send, others))
 
-    def padded(array: AnyArray | None) -> Any:
+    def padded(array: AnyArray | None, origin: Origin | None = None) -> Any:
         if array is None:
             return None
-        return lengthened(np.asarray(array).reshape(count, *array.shape[len(shape) :]), size)
+        flat = np.asarray(array).reshape(count, *array.shape[len(shape) :])
+        return lengthened(flat, size, origin=origin)
 
-    return shortened(function(*map(padded, (rows, *others))), shape)
+    return shortened(function(padded(rows, origin), *map(padded, others)), shape)
 
 
 class Offer(NamedTuple):

@@ -44,12 +44,12 @@ def class_numbers(y: Any, num_classes: int) -> Any:
     return xp.where(valid, labels, np.int32(-1))
 
 
-def _live(y: AnyArray, weights: AnyArray | None) -> AnyArray | None:
-    """The rows that count, or None for all."""
-    live = None if weights is None else weights != 0
+def _row_weights(y: AnyArray, weights: AnyArray | None) -> AnyArray | None:
+    """How much each row counts, or None if all count alike."""
     if y.ndim == 1:
-        return live
-    return (y != 0).any(1) if live is None else live & (y != 0).any(1)
+        return weights
+    shared: AnyArray = (y != 0).any(1)
+    return shared if weights is None else shared * weights
 
 
 @pytree
@@ -263,15 +263,14 @@ class Rows:
         x, y, weights = arrays
         origin = None
         if loses_digits(x, self.dtype):
-            origin = Origin.near(x, _live(y, weights), self.names)
-            x = origin.centre(x)
-        elif size is None:
-            x = hand_over(x)
+            origin = Origin.near(x, _row_weights(y, weights), self.names)
         if isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.itemsize > 4:
             y = class_numbers(y, self.num_classes)  # JAX's own cast would wrap large labels.
-        if size is not None:
+        if size is None:
+            x = hand_over(x) if origin is None else origin.centre(x)
+        else:
             weights = padding.padded_weights(weights, len(x), size)
-            x, y = padding.lengthened(x, size), padding.lengthened(y, size)
+            x, y = padding.lengthened(x, size, origin=origin), padding.lengthened(y, size)
         return Chunk(x, y, weights, origin, repeats, self.num_classes, self.names)
 
     def check_values(self, *, allow_nan: bool = False) -> None:

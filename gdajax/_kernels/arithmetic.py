@@ -1,16 +1,23 @@
 """Products at full precision, and scalar operations that keep gradients finite."""
 
 import functools
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 SHORT_AXIS = 16
+
+
+def _traced_once(function: Callable[P, T]) -> Callable[P, T]:
+    """Jitted, a helper is traced, transformed and lowered once for each shape."""
+    return cast("Callable[P, T]", jax.jit(function))
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -23,18 +30,21 @@ def einsum(subscripts: str, *operands: Array) -> Array:
     return jnp.einsum(subscripts, *operands, precision=lax.Precision.HIGHEST)
 
 
+@_traced_once
 def divide(numerator: ArrayLike, denominator: Array) -> Array:
     """The quotient, or 0 where the denominator is 0. NaN passes through."""
     zero = denominator == 0
     return jnp.where(zero, 0, numerator / jnp.where(zero, 1, denominator))
 
 
+@_traced_once
 def log(value: Array) -> Array:
     """The logarithm, with a zero gradient where it is −inf."""
     zero = value == 0
     return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, value)))
 
 
+@_traced_once
 def sqrt(value: Array) -> Array:
     """The square root, or 0 with a zero gradient where the value is not positive."""
     zero = value <= 0
@@ -42,6 +52,7 @@ def sqrt(value: Array) -> Array:
 
 
 @jax.custom_jvp
+@_traced_once
 def inverse_sqrt(value: Array) -> Array:
     """1/√value, or 0 where the value is not positive."""
     zero = value <= 0
@@ -59,10 +70,33 @@ def short_sum(array: Array, axis: int) -> Array:
     """`array.sum(axis)`. A short axis is added slice by slice, which fuses and vectorises."""
     if not 0 < array.shape[axis] <= SHORT_AXIS:
         return array.sum(axis)
-    return functools.reduce(
-        jnp.add,
-        [lax.index_in_dim(array, i, axis, keepdims=False) for i in range(array.shape[axis])],
-    )
+    return _by_slices(array, axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+@functools.partial(jax.jit, static_argnums=1)
+def _by_slices(array: Array, axis: int) -> Array:
+    return functools.reduce(jnp.add, jnp.unstack(array, axis=axis))
+
+
+@_by_slices.defjvp
+def _by_slices_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # In reverse, each slice would take a kernel of its own.
+    return _by_slices(*primals, axis), tangents[0].sum(axis)
+
+
+@jax.custom_jvp
+def diagonals(matrices: Array) -> Array:
+    """Those of `(..., d, d)`, as a slice. `jnp.diagonal` gathers, which takes two more kernels."""
+    *batch, width = matrices.shape[:-1]
+    return lax.slice_in_dim(matrices.reshape(*batch, width * width), 0, None, width + 1, -1)
+
+
+@diagonals.defjvp
+def _diagonals_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # In reverse this is a select, where the slice would become a slow padding.
+    on = jnp.broadcast_to(jnp.eye(tangents[0].shape[-1], dtype=bool), tangents[0].shape)
+    return diagonals(*primals), jnp.where(on, tangents[0], 0).sum(-1)
 
 
 def weighted_sum(weights: Array, array: Array) -> Array:
@@ -89,6 +123,11 @@ def take(array: Array, index: Array) -> Array:
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
+def entry(array: Array, index: Array, axis: int = 0) -> Array:
+    """`take` of one index, along any axis."""
+    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
+
+
 def repeated(tree: T, count: int) -> T:
     """Each entry of the leading axis several times in a row, so that there are `count`."""
     longer: T = jax.tree.map(lambda a: jnp.repeat(a, count // len(a), 0), tree)
@@ -99,6 +138,16 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees of one structure."""
     chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
     return chosen
+
+
+@_traced_once
+def computed_once(tree: T) -> T:
+    """The same floats, which XLA will store and not work out again in each kernel that reads them.
+
+    It repeats any chain of cheap operations, through an optimization barrier too, but no division.
+    """
+    stored: T = jax.tree.map(lambda leaf: leaf / jnp.where(jnp.isnan(leaf), 2, 1), tree)
+    return stored
 
 
 def nan_if(bad: Array, tree: T) -> T:

@@ -10,6 +10,8 @@ from gdajax._kernels.products import LONGEST_PRODUCT, product_over_rows
 
 # Below this many indicator entries, comparing with every class beats a scatter everywhere.
 FEW_INDICATORS = 2**13
+# So does a masked sum of up to this many terms, which also compiles to one kernel.
+FEW_MASKED = 2**14
 SAMPLE_PLACES = 16
 CACHED_SUMS = 2**11
 # Multiples of 2³² over the golden ratio spread any run of row numbers evenly, and can be undone.
@@ -27,8 +29,15 @@ def _binned(labels: Array, num_classes: int, copies: int) -> Array:
     return labels + num_classes * (jnp.arange(len(labels), dtype=labels.dtype) & (copies - 1))
 
 
+def _masked_sums(values: Array, labels: Array, num_classes: int) -> Array:
+    members = jnp.expand_dims(indicators(labels, num_classes), range(2, values.ndim + 1))
+    return jnp.where(members, values[None], 0).sum(1, dtype=values.dtype)
+
+
 def partial_sums(values: Array, labels: Array, num_classes: int, copies: int) -> Array:
     """Sums by class over about `copies` interleaved parts of the rows, `(copies, K, ...)`."""
+    if num_classes * values.size <= FEW_MASKED:
+        return _masked_sums(values, labels, num_classes)[None]
     copies = power_of_two(copies)
     bins = jnp.zeros((copies * num_classes, *values.shape[1:]), values.dtype)
     sums = bins.at[_binned(labels, num_classes, copies)].add(
@@ -62,6 +71,8 @@ def add_by_class(tuning: Tuning, totals: Array, values: Array, labels: Array) ->
     """Totals `(K, ...)` with the sums `(n, ...)` of some blocks added. One total takes them all."""
     if len(totals) == 1:
         return totals + values.sum(0, keepdims=True)
+    if len(totals) * values.size <= FEW_MASKED:
+        return totals + _masked_sums(values, labels, len(totals))
     if len(totals) > tuning.one_hot_classes:
         return totals.at[labels].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
     members = indicators(labels, len(totals)).astype(values.dtype)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from gdajax._kernels.arithmetic import matmul, short_sum
-from gdajax._kernels.devices import on_a_mesh
+from gdajax._kernels.arithmetic import entry, matmul, short_sum
+from gdajax._kernels.devices import on_a_mesh, varying_like
 from gdajax._kernels.loops import in_small_batches, is_one_chunk, map_rows
 
 # Small matrices are factorised side by side in array operations. That spares a LAPACK call for
@@ -80,26 +80,25 @@ def _left_inverse(lower: Array) -> Array:
 
 def _side_by_side(matrices: Array) -> Array:
     """Gaussian elimination with the batch as the minor axis, where it vectorises."""
-    width = matrices.shape[-1]
-    index = jnp.arange(width)
-    rows, columns = index[:, None, None], index[None, :, None]
+    work = jnp.moveaxis(matrices, 0, -1)
 
-    def pivot(j: Array | int, work: Array) -> tuple[Array, Array, Array]:
-        row = lax.dynamic_index_in_dim(work, j, keepdims=False)
-        root = lax.rsqrt(lax.dynamic_index_in_dim(row, j))
-        on_pivot = -(index[:, None] == j).astype(row.dtype)
-        multipliers = jnp.where(index[:, None] > j, row * root, on_pivot)
-        return work, multipliers, jnp.where(index[:, None] == j, 1, row) * root
-
-    def eliminate(j: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         # Columns up to j come to hold the inverse factor; the others hold the Schur complement.
         # Carrying the pivot row keeps the compiler from working it out again for every entry.
-        work, multipliers, finished = state
-        replaced = (rows == j) | ((rows > j) & (columns == j))
-        return pivot(j + 1, jnp.where(replaced, 0, work) - multipliers[:, None] * finished[None])
+        work, (multipliers, finished) = state
+        index, j = jnp.arange(len(work), dtype=j.dtype)[:, None], j + 1
+        rows, columns = index[:, None], index[None]
+        replaced = (rows == j - 1) | ((rows >= j) & (columns == j - 1))
+        work = jnp.where(replaced, 0, work) - multipliers[:, None] * finished[None]
+        row = entry(work, j)
+        root = lax.rsqrt(entry(row, j))[None]
+        multipliers = jnp.where(index > j, row * root, -(index == j).astype(row.dtype))
+        return work, jnp.stack([multipliers, jnp.where(index == j, 1, row) * root])
 
-    work = lax.fori_loop(0, width, eliminate, pivot(0, jnp.moveaxis(matrices, 0, -1)))[0]
-    return jnp.moveaxis(jnp.where(rows >= columns, work, 0), -1, 0)
+    # The step before the first changes nothing, and only finds a pivot row.
+    nothing = varying_like(jnp.zeros((2, *work.shape[1:]), work.dtype), work)
+    work = lax.fori_loop(-1, len(work), eliminate, (work, nothing))[0]
+    return jnp.tril(jnp.moveaxis(work, -1, 0))
 
 
 def _one_by_one(matrices: Array) -> Array:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -69,7 +68,9 @@ def in_two_attempts(
     As a loop, the attempt is compiled once.
     """
 
-    def step(state: T, first: Array) -> tuple[T, None]:
-        return branch(needed(state, first), lambda: attempt(state, first), lambda: state), None
+    def step(number: Array, state: T) -> T:
+        first = number == 0
+        return branch(needed(state, first), lambda: attempt(state, first), lambda: state)
 
-    return lax.scan(step, start, jnp.array([True, False]))[0]
+    state: T = lax.fori_loop(0, 2, step, start)
+    return state

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax._kernels.arithmetic import matmul
+from gdajax._kernels.arithmetic import diagonals, matmul
 
 
 @jax.custom_jvp
@@ -14,7 +14,7 @@ def _from_eigenpairs(matrix: Array, floor: Array, values: Array, vectors: Array)
     # A QL decomposition of the inverse root never forms the ill-conditioned matrix itself.
     root = vectors.T * jax.lax.rsqrt(jnp.maximum(values, floor))[:, None]
     lower: Array = jnp.linalg.qr(root[::-1, ::-1], mode="r")[::-1, ::-1]
-    return lower * jnp.sign(jnp.diagonal(lower))[:, None]
+    return lower * jnp.sign(diagonals(lower))[:, None]
 
 
 @_from_eigenpairs.defjvp

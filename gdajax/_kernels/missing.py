@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._kernels.arithmetic import einsum, matmul
+from gdajax._kernels.arithmetic import diagonals, einsum, matmul
 from gdajax._kernels.cholesky import inverse_cholesky
 
 # Each tier of rows is a program to compile, so their bounds are this factor apart,
@@ -59,5 +59,5 @@ def condition(precision: Array, residuals: Array, missing: Array, most: int) -> 
     whitening, _ = inverse_cholesky(matmul(rows, picks.mT[None]) + unused[None])
     roots = matmul(whitening, picks[None])
     pulls = (roots * matmul(precision, residuals).mT[:, :, None]).sum(-1, keepdims=True)
-    log_det = 2 * jnp.log(jnp.diagonal(whitening, axis1=-2, axis2=-1)).sum(-1)
+    log_det = 2 * jnp.log(diagonals(whitening)).sum(-1)
     return Conditional(-(roots * pulls).sum(2).mT, roots, log_det)

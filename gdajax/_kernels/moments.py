@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gdajax._kernels import by_class
-from gdajax._kernels.arithmetic import divide, einsum, take, two_sum
+from gdajax._kernels.arithmetic import diagonals, divide, einsum, take, two_sum
 from gdajax._kernels.control import in_two_attempts
 from gdajax._kernels.loops import zeros_of
 from gdajax._kernels.platforms import CPU, Tuning, tuned
@@ -132,7 +132,7 @@ def _about_means(sums: Sums, counts: Array, products: Products, shared: bool) ->
     shifts = divide(first, counts[:, None])
     removed = (first * shifts).sum(0, keepdims=True) if shared else first * shifts
     if products == "outer":
-        squares = jnp.diagonal(second, axis1=1, axis2=2)
+        squares = diagonals(second)
         if shared:
             scatter = second - einsum("ki,kj->ij", first, shifts)[None]
         else:

@@ -69,10 +69,17 @@ def transfer_bytes() -> int:
 
 
 def quick_compilation() -> dict[str, Any] | None:
-    """Options with which a CPU compiles one program of many small kernels in half the time.
+    """Options with which a CPU compiles one program of small kernels in under half the time.
 
-    Newer versions of XLA have no such choice.
+    Newer versions of XLA have no such choice. What the user has set in XLA_FLAGS stays.
     """
     if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
         return None
-    return {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 4}
+    options = {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 4,
+        "xla_backend_optimization_level": 1,
+        "xla_llvm_disable_expensive_passes": True,
+    }
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {name: value for name, value in options.items() if name not in flags}

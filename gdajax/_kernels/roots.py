@@ -6,11 +6,11 @@ Nothing here has a gradient.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt, take
+from gdajax._kernels.arithmetic import diagonals, divide, inverse_sqrt, sqrt, take
+from gdajax._kernels.by_class import partial_sums
 from gdajax._kernels.devices import from_first, varying_like
 from gdajax._kernels.loops import in_small_batches, power_of_two
 
@@ -28,7 +28,7 @@ def triangular_root(rows: Array) -> Array:
 def cholesky_from_root(rows: Array) -> Array:
     """The Cholesky factors `(..., d, d)` of the matrices that have these roots."""
     upper = triangular_root(rows)
-    return upper.mT * jnp.sign(jnp.diagonal(upper, axis1=-2, axis2=-1))[..., None, :]
+    return upper.mT * jnp.sign(diagonals(upper))[..., None, :]
 
 
 class Guide(NamedTuple):
@@ -46,7 +46,7 @@ class Guide(NamedTuple):
         """Rounding can leave a singular matrix with a negative eigenvalue. The shift grows until
         it outweighs that with a margin: until two attempts in a row succeed."""
         matrices = lax.stop_gradient(matrices)
-        scales = inverse_sqrt(jnp.diagonal(matrices, axis1=1, axis2=2))
+        scales = inverse_sqrt(diagonals(matrices))
         correlations = matrices * scales[:, :, None] * scales[:, None]
         diagonal = jnp.eye(matrices.shape[-1], dtype=bool)[None]
 
@@ -104,16 +104,13 @@ class Tally(NamedTuple):
 
     def with_block(self, rows: Array, labels: Array, weights: Array, group: Array) -> "Tally":
         """With whitened rows `(n, d)` that all belong to one root."""
-        sums = jax.ops.segment_sum(
-            jnp.pad(rows, [(0, 0), (0, 1)], constant_values=1) * weights[:, None],
-            labels,
-            len(self.means),
-        )
+        extended = jnp.pad(rows, [(0, 0), (0, 1)], constant_values=1) * weights[:, None]
+        sums = partial_sums(extended, labels, len(self.means), 1)[0]
         means = divide(sums[:, :-1], sums[:, -1:])
         new, gaps = self._moved(sums[:, -1], means)
         rows = sqrt(weights)[:, None] * (rows - take(means - gaps, labels))
         root = triangular_root(jnp.concatenate([take(self.roots, group), rows]))
-        return new._replace(roots=self.roots.at[group].set(root))
+        return new._replace(roots=lax.dynamic_update_index_in_dim(self.roots, root, group, 0))
 
     def joined(self, other: "Tally") -> "Tally":
         new, gaps = self._moved(other.weights, other.means)

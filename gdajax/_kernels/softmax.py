@@ -5,6 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gdajax._kernels.control import with_derivative
 from gdajax._kernels.platforms import CPU, tuned
 
 
@@ -30,7 +31,7 @@ def _exponentials(scores: Array) -> tuple[Array, Array]:
     if not _by_columns(scores):
         return _across_rows(scores)
     if scores.size <= CPU.chunk:
-        return _between_columns(scores)
+        return with_derivative(_between_columns, _across_rows)(scores)
     return tuned(lambda t, own: (_across_rows if t.accelerated else _between_columns)(own), scores)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import matmul
+from gdajax._kernels.arithmetic import entry, matmul
 from gdajax._kernels.devices import varying_like
 
 
@@ -58,23 +58,24 @@ def sweep(root: Array, deviations: Array, most: int, wanted: Callable[[Sweep], A
     def take_next(state: tuple[Sweep, Array]) -> tuple[Sweep, Array]:
         old, j = state[0], state[1].argmax().astype(jnp.int32)
         places = jnp.where(index == j, old.rank, old.places)
-        later, residual, means = places == most, old.residuals[:, j], old.deviations[:, j]
-        products = matmul(residual, old.residuals)
-        slopes = jnp.where(later, products / products[j], 0)
+        residual, means = entry(old.residuals, j, 1), entry(old.deviations, j, 1)
+        products, later = matmul(residual, old.residuals), places == most
+        square, newest = entry(products, j), jnp.arange(most) == old.rank
+        slopes = jnp.where(later, products / square, 0)
         deviations = old.deviations - jnp.outer(means, slopes)
         # An error in a slope moves the class means along the pivot's own. Potter's square-root
         # update discounts that direction, so that the squares sum to Wilks' partial statistic.
-        total = products[j] + (means**2).sum()
+        total = square + (means**2).sum()
         along = jnp.where(later, matmul(means, deviations), 0)
-        discount = 1 / (total + jnp.sqrt(total) * jnp.sqrt(products[j]))
-        coefficients = old.coefficients - jnp.outer(old.coefficients[:, j], slopes)
+        discount = 1 / (total + jnp.sqrt(total) * jnp.sqrt(square))
+        coefficients = old.coefficients - jnp.outer(entry(old.coefficients, j, 1), slopes)
         new = Sweep(
             rank=old.rank + 1,
-            pivots=old.pivots.at[old.rank].set(j),
+            pivots=jnp.where(newest, j, old.pivots),
             places=places,
             residuals=old.residuals - jnp.outer(residual, slopes),
-            slopes=old.slopes.at[old.rank].set(slopes),
-            coefficients=coefficients.at[old.rank].set(slopes),
+            slopes=jnp.where(newest[:, None], slopes[None], old.slopes),
+            coefficients=jnp.where(newest[:, None], slopes[None], coefficients),
             deviations=deviations - jnp.outer(discount * means, along),
         )
         return new, wanted(new)

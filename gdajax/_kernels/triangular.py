@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import SHORT_AXIS, einsum, short_sum
+from gdajax._kernels.arithmetic import SHORT_AXIS, computed_once, einsum, short_sum
 from gdajax._kernels.control import with_derivative
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.loops import map_stacked
@@ -64,7 +64,7 @@ def _along_rows(panels: Panels, x: Array) -> Array:
     ((band, centres),), width = panels, x.shape[1]
     whitened = einsum("md,nd->mn", band.reshape(-1, width), x).reshape(*centres.shape, -1)
     squares = [(whitened[:, j] - centres[:, j, None]) ** 2 for j in range(width)]
-    return functools.reduce(jnp.add, squares).T
+    return computed_once(functools.reduce(jnp.add, squares)).T
 
 
 def _class_by_class(panels: Panels, x: Array) -> Array:

@@ -10,6 +10,8 @@ from jaxtyping import Float
 
 from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import (
+    computed_once,
+    diagonals,
     divide,
     einsum,
     inverse_sqrt,
@@ -38,9 +40,9 @@ from gdajax.covariance.support import Support
 CHEAP_SEARCH = 64
 
 
-def _diagonal_matrices(diagonals: Array) -> Array:
+def _diagonal_matrices(values: Array) -> Array:
     """`(G, d)` to `(G, d, d)`."""
-    return jnp.where(jnp.eye(diagonals.shape[-1], dtype=bool)[None], diagonals[:, None], 0)
+    return jnp.where(jnp.eye(values.shape[-1], dtype=bool)[None], values[:, None], 0)
 
 
 def _both_sides(matrices: Array, scales: Array) -> Array:
@@ -63,8 +65,7 @@ class FullCovariance(StoredCovariance):
         return cls(einsum("gmi,gmj->gij", weights[..., None] * rows, rows))
 
     def variances(self) -> Array:
-        diagonals: Array = jnp.diagonal(self.entries, axis1=-2, axis2=-1)
-        return diagonals
+        return diagonals(self.entries)
 
     def dense(self) -> Array:
         return self.entries
@@ -82,7 +83,7 @@ class FullCovariance(StoredCovariance):
         return self._with(_both_sides(self.entries, scales[None]))
 
     def factor(self, support: Support) -> tuple["FullFactor", Array]:
-        variances = self.variances()
+        variances = computed_once(self.variances())
         usable = variances >= least_variance(variances.dtype)
         live = usable & support.kept[None]
         inverse_sds = inverse_sqrt(jnp.where(live, variances, 0))
@@ -90,7 +91,7 @@ class FullCovariance(StoredCovariance):
         stand_ins = _diagonal_matrices((~live).astype(variances.dtype))
         correlations = _both_sides(self.entries, inverse_sds) + stand_ins
         whitening, inflation = inverse_cholesky(correlations, self._lower(inverse_sds, support))
-        factor = FullFactor(whitening * inverse_sds[:, None], support)
+        factor = FullFactor(computed_once(whitening * inverse_sds[:, None]), support)
         return factor, worst_inflation(support.kept, usable, inflation)
 
     def _lower(self, inverse_sds: Array, support: Support) -> Array | None:
@@ -214,8 +215,9 @@ class FullFactor(Factor):
         return self.support.extend((invert_lower(self._triangle() + dropped) - dropped).mT).mT
 
     def log_det(self) -> Array:
-        diagonals = jnp.diagonal(self.whitening, axis1=-2, axis2=-1)
-        return -2 * jnp.log(jnp.where(self.support.kept[None], diagonals, 1)).sum(-1)
+        return -2 * jnp.log(jnp.where(self.support.kept[None], diagonals(self.whitening), 1)).sum(
+            -1
+        )
 
     def whiten(self, vectors: Array) -> Array:
         return matmul(vectors, self._triangle().mT)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Shaped
 
 from gdajax._base.pytree import pytree, static
-from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt, weighted_sum
+from gdajax._kernels.arithmetic import divide, entry, inverse_sqrt, sqrt, weighted_sum
 from gdajax.covariance import Covariance
 
 
@@ -51,6 +51,11 @@ class Moments:
         return divide(self.counts, self.row_weight)
 
     @property
+    def shares(self) -> Float[Array, " k"]:
+        """Each class's share of the total weight."""
+        return self.counts / self.counts.sum()
+
+    @property
     def freedom(self) -> Float[Array, " g"]:
         """The degrees of freedom of each covariance: its effective rows, less one for each mean."""
         return self.by_group(jnp.maximum(self.rows - 1, 0))
@@ -61,13 +66,12 @@ class Moments:
 
     def centre(self) -> Float[Array, " d"]:
         """The mean of all rows. It is exact in a column where the class means are equal."""
-        anchor = lax.stop_gradient(self.offsets[self.counts.argmax()])
-        return anchor + weighted_sum(self.counts / self.counts.sum(), self.offsets - anchor[None])
+        anchor = lax.stop_gradient(entry(self.offsets, self.counts.argmax()))
+        return anchor + weighted_sum(self.shares, self.offsets - anchor[None])
 
     def deviations(self) -> Float[Array, "k d"]:
         """Rows whose outer products sum to the covariance between classes."""
-        roots = sqrt(self.counts / self.counts.sum())
-        return roots[:, None] * (self.offsets - self.centre()[None])
+        return sqrt(self.shares)[:, None] * (self.offsets - self.centre()[None])
 
     def divisor_shares(self) -> Float[Array, " g"]:
         """Each covariance's share of the pooled one."""

@@ -51,7 +51,8 @@ class Support:
 
     def first_kept(self, count: int) -> Array:
         """The numbers of the first `count` kept columns, padded with 0."""
-        return jnp.nonzero(self.kept, size=count, fill_value=0)[0]
+        order = jnp.argsort(~self.kept, stable=True)[:count]
+        return jnp.where(jnp.arange(count) < self.size, order, 0)
 
     def without(self, columns: Bool[Array, " d"], tolerance: Array | float = UNCHECKED) -> Self:
         """Drop more columns, to be checked against `tolerance`."""

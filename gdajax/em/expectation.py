@@ -11,6 +11,7 @@ from jaxtyping import Float
 
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree, static
+from gdajax._kernels import arithmetic
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, log, repeated, take
 from gdajax._kernels.blocks import Blocks, Tier, class_totals, sum_blocks
 from gdajax._kernels.components import (
@@ -72,7 +73,7 @@ class Components(NamedTuple):
         num_classes, factor = len(design.centres), params.factor
         if isinstance(factor, FullFactor):
             whitening = jnp.tril(factor.whitening)
-            diagonals = jnp.diagonal(whitening, axis1=1, axis2=2)
+            diagonals = arithmetic.diagonals(whitening)
         else:
             assert isinstance(factor, DiagonalFactor)
             whitening = diagonals = factor.whiten(jnp.ones_like(params.offsets[:1, None]))[:, 0]

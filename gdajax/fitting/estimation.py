@@ -209,15 +209,16 @@ def _estimate(
 ) -> tuple[Outcome, Array]:
     step, stats = Step.of(evidence, regularizer, unbiased, shrinks=shrinks), evidence.stats
     moments, counts, kind = step.regularized, stats.counts, kind_of(evidence.kind)
-    given = counts if class_prior is None else class_prior
-    prior = normalise_prior(given, counts != 0, counts.dtype)
     too_small, vanishing = small_columns(stats, step.textbook.scale)
     flags = {
-        "{not_finite}": ~all_finite(counts),
+        "{not_finite}": ~jnp.isfinite(counts.sum()),
         NO_ROWS: counts.sum() == 0,
-        "{out_of_range}": ~all_finite(step.textbook.scale) | too_small.any(),
-        "class_prior is zero for every class that has rows.": ~all_finite(prior),
+        "{out_of_range}": (~jnp.isfinite(step.textbook.scale) | too_small).any(),
     }
+    prior = step.textbook.shares
+    if class_prior is not None:
+        prior = normalise_prior(class_prior, counts != 0, counts.dtype)
+        flags["class_prior is zero for every class that has rows."] = ~all_finite(prior)
     if not kind.plain:
         variances = step.textbook.covariance.variances()
         flags["The kind's constraint gave no finite covariance."] = ~all_finite(variances)
@@ -259,7 +260,8 @@ def _estimate(
 
     cause, lost = jnp.broadcast_to(result.cause, counts.shape), result.lost | vanishing
     params = step.params(evidence, regularizer, class_prior=prior, cause=cause)
-    flags["{out_of_range}"] |= ~all_finite(params.fallback)
+    if step.fallback is not None:
+        flags["{out_of_range}"] |= ~all_finite(params.fallback)
     faults = Faults.of(flags)
     names = "offsets", "factor", "class_prior", "shrinkage", "fallback"
     notes = jnp.stack([small_class, lost.any(), params.fallback.max() > 0, few_rows])

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gdajax._base.arrays import AnyArray, on_host
@@ -37,9 +36,9 @@ def in_float32(result: T) -> T:
 
     def narrow(node: Any) -> Any:
         if isinstance(node, Model):
-            return jax.tree.map(jnp.asarray, to_float32(node))
+            return jax.device_put(to_float32(node))
         if isinstance(node, jax.Array) and node.dtype.itemsize == 8:
-            return jnp.asarray(np.asarray(node).astype(f"{node.dtype.kind}4"))
+            return jax.device_put(np.asarray(node).astype(f"{node.dtype.kind}4"))
         return node
 
     narrowed: T = jax.tree.map(narrow, result, is_leaf=lambda node: isinstance(node, Model))

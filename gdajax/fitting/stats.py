@@ -19,7 +19,7 @@ from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
-from gdajax._kernels.arithmetic import all_finite, divide, nan_if, short_sum, weighted_sum
+from gdajax._kernels.arithmetic import computed_once, divide, nan_if, weighted_sum
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.devices import Axes, from_first
 from gdajax._kernels.loops import batched_in_cache, fold_segments
@@ -54,7 +54,7 @@ class Stats:
     @property
     def counts(self) -> Float[Array, "*batch k"]:
         """Each class's total weight."""
-        return self.count_parts.sum(-2)
+        return self.count_parts[..., 0, :] + self.count_parts[..., 1, :]
 
     @property
     def means(self) -> Float[Array, "*batch k d"]:
@@ -78,12 +78,15 @@ class Stats:
         covariance, sizes = self.covariance.scaled(correction), (counts, divisors, row_weight)
         shrinkage, scale = jnp.zeros_like(correction), jnp.zeros_like(self.offsets[0])
         moments = Moments(self.offsets, covariance, shrinkage, *sizes, scale, None, self.shared)
-        offsets = jnp.where(counts[:, None] == 0, moments.centre()[None], self.offsets)
-        moments = moments.replace(offsets=offsets)
+        centre = moments.centre()[None]
+        moments = moments.replace(offsets=jnp.where(counts[:, None] == 0, centre, self.offsets))
         within = weighted_sum(moments.divisor_shares(), covariance.variances())
-        between = covariance.as_variances(short_sum(moments.deviations() ** 2, 0))
+        between = covariance.as_variances(
+            weighted_sum(moments.shares, (moments.offsets - centre) ** 2)
+        )
         floor = least_variance(within.dtype)
-        return moments.replace(scale=jnp.where(within < floor, SEPARATING_SCALE * between, within))
+        scale = jnp.where(within < floor, SEPARATING_SCALE * between, within)
+        return moments.replace(scale=computed_once(scale))
 
     def __repr__(self) -> str:
         return describe("Stats", self.offsets, f"covariance={self.kind!r}", f"shared={self.shared}")
@@ -194,13 +197,14 @@ def _summarize_at_once(chunk: Chunk, kind: KindLike, shared: bool) -> Stats:
     moments = class_moments(x, labels, weights, chunk.num_classes, products, shared)
     origin, pivots = chunk.origin, moments.pivots
     if origin is None:
-        live = None if weights is None else (weights.reshape(len(x), -1) != 0).any(1)
-        origin = Origin.near(x, live, chunk.names)
+        totals = weights if weights is None or labels is not None else weights.sum(1)
+        origin = Origin.near(x, totals, chunk.names)
         pivots = origin.centre(pivots)
     offsets = jnp.where(moments.count_parts[0, :, None] == 0, 0, pivots + moments.shifts)
-    covariance = structure.from_products(moments.covariance)
-    bad |= ~all_finite(offsets, covariance.variances(), moments.count_parts)
-    count_parts, offsets = nan_if(bad, (moments.count_parts, offsets))
+    covariance = structure.from_products(computed_once(moments.covariance))
+    finite = jnp.isfinite(offsets) & jnp.isfinite(covariance.variances())
+    bad |= ~(finite & jnp.isfinite(moments.count_parts[0, :, None])).all()
+    count_parts, offsets = computed_once(nan_if(bad, (moments.count_parts, offsets)))
     return Stats(origin, count_parts, moments.mean_weight, offsets, covariance, kind, shared)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gdajax._base.programs import is_traced
+from gdajax._base.programs import is_traced, jit
 from gdajax.kinds import kind_of
 from gdajax.models.base import Model
 from gdajax.models.gaussian import Params
@@ -72,6 +72,7 @@ def _student_parameters(model: Student) -> Array:
     return _gaussian_parameters(model.params) + (free.any(-1) if model.shared else free.sum(-1))
 
 
+@jit
 def class_parameters(model: Mixture) -> Array:
     """For classes that share nothing, each one's weights, means and covariances `(K,)`."""
     counts, width = model.num_components, _wide(model.components.kept_features.sum())

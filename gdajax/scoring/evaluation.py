@@ -114,7 +114,7 @@ def _evaluate_rows(
             mask = None
         else:
             model = _marginal(model, mask)
-    dtype = np.promote_types(float_type(rows), model.origin.high.dtype)
+    dtype = model.origin.working_type(rows)
     # Waiting for the result spares a copy of many rows. A traced result cannot be waited for.
     waits = is_read_late(rows) and rows.nbytes > COPIED_BYTES and not is_traced(model, mask, extra)
 
@@ -124,12 +124,12 @@ def _evaluate_rows(
     def score(rows: Any, masks: Any) -> Array:
         return _evaluate(model, rows, common if masks is None else masks, extra, prepare, centred)
 
-    def ready(rows: Any) -> Any:
-        return model.origin.centre(rows) if centred else rows
+    def run(rows: AnyArray, masks: AnyArray | None, cost: int | None = None) -> Array:
+        origin = model.origin if centred else None
+        return map_padded(score, rows, masks, cost=cost, origin=origin, send=send)
 
     def send(array: Any) -> Any:
-        own = array is None or (array.dtype != bool and (centred or waits))
-        return array if own else hand_over(array)
+        return array if waits and array is not None and array.dtype != bool else hand_over(array)
 
     def finished(result: Array) -> Array:
         return result.block_until_ready() if waits and not is_traced(result) else result
@@ -138,14 +138,11 @@ def _evaluate_rows(
     size, total = chunk_length(width * dtype.itemsize), rows.size // width
     if total <= 2 * size or isinstance(rows, Array) or is_traced(model, mask, extra):
         cost = max(width, model.num_classes) * (1 if masks is None else width)
-        return finished(map_padded(score, ready(rows), masks, cost=cost, send=send))
+        return finished(run(rows, masks, cost))
 
     flat = rows.reshape(total, width)
     masks = None if masks is None else np.asarray(masks).reshape(total, width)
-    parts = (
-        score(send(ready(flat[at])), None if masks is None else send(masks[at]))
-        for at, _ in spans(total, size)
-    )
+    parts = (run(flat[at], None if masks is None else masks[at]) for at, _ in spans(total, size))
     joined: Array = _join(list(one_ahead(parts)), rows.shape[:-1])
     return finished(joined)
 

@@ -122,7 +122,7 @@ def impute(
                     f"y must hold class numbers in 0..{model.num_classes - 1}, of classes that "
                     "had rows."
                 )
-    dtype = np.promote_types(float_type(rows), model.origin.high.dtype)
+    dtype = model.origin.working_type(rows)
 
     def imputed(rows: AnyArray, centred: bool) -> Array:
         def function(rows: Array, labels: Array | None) -> Array:

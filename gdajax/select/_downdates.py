@@ -21,7 +21,8 @@ from gdajax._base.origin import Origin
 from gdajax._base.programs import jit
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
-from gdajax._kernels.arithmetic import all_finite, divide, nan_if
+from gdajax._kernels.arithmetic import all_finite, divide, nan_if, take
+from gdajax._kernels.by_class import partial_sums
 from gdajax._kernels.control import branch
 from gdajax.covariance import Moments, by_group
 from gdajax.covariance.dependence import Columns
@@ -90,7 +91,7 @@ class Sample:
         """The rows whose class has another row."""
         labels, weights = self.memberships()
         live = (weights != 0).astype(jnp.int32)
-        return jax.ops.segment_sum(live, labels, self.num_classes)[labels] > live
+        return take(partial_sums(live, labels, self.num_classes, 1)[0], labels) > live
 
     def dominant(self) -> Bool[Array, " n"]:
         """The rows that so outweigh the rest of their class that no downdate can recover it."""

@@ -57,6 +57,7 @@ class _Frame(NamedTuple):
 
     rows: Float[Array, "n m"]
     stats: Stats
+    """Of those rows, whatever their `origin` says."""
     width: Array
     """The dimensions that the identity has. Any beyond m hold no data."""
     rotated: bool
@@ -86,17 +87,20 @@ def restandardises(num_rows: int, width: int, num_classes: int) -> bool:
 def _frame(
     sample: Sample, units: Array | float, standardize: bool, shared: bool, unbiased: bool
 ) -> _Frame:
-    plain = sample.stats("diagonal", True)
-    unit = plain.moments(unbiased=unbiased).scale
+    rotated = sample.x.shape[1] > len(sample.x)
+    stats = sample.stats("diagonal", True) if rotated else sample.stats("full", shared)
+    unit = stats.moments(unbiased=unbiased).scale
     unit = unit * units if standardize else jnp.full_like(unit, unit.mean())
-    rows = plain.origin.centre(sample.x) * inverse_sqrt(unit)[None]
-    rotated = rows.shape[1] > len(rows)
-    if rotated:
-        # n rows span at most n dimensions, so a rotation takes them to n columns.
-        finite = jnp.isfinite(rows).all(1, keepdims=True)
-        rows = jnp.where(finite, jnp.linalg.qr(jnp.where(finite, rows, 0).T, mode="r").T, jnp.nan)
+    scales, width = inverse_sqrt(unit), (unit > 0).sum(dtype=unit.dtype)
+    rows = stats.origin.centre(sample.x) * scales[None]
+    if not rotated:
+        offsets, covariance = stats.offsets * scales[None], stats.covariance.rescaled(scales)
+        return _Frame(rows, replace(stats, offsets=offsets, covariance=covariance), width, False)
+    # n rows span at most n dimensions, so a rotation takes them to n columns.
+    finite = jnp.isfinite(rows).all(1, keepdims=True)
+    rows = jnp.where(finite, jnp.linalg.qr(jnp.where(finite, rows, 0).T, mode="r").T, jnp.nan)
     stats = replace(sample, x=rows).stats("full", shared)
-    return _Frame(stats.origin.centre(rows), stats, (unit > 0).sum(dtype=unit.dtype), rotated)
+    return _Frame(stats.origin.centre(rows), stats, width, True)
 
 
 def _spectrum(frame: _Frame, blend: Blend) -> _Spectrum:

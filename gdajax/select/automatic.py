@@ -21,7 +21,7 @@ from gdajax.fitting.fit import fit
 from gdajax.fitting.regularizers import Friedman, ShrunkenCentroids
 from gdajax.models import Params
 from gdajax.select._downdates import Rule, Sample
-from gdajax.select._independent import centroid_thresholds, loo_independent
+from gdajax.select._independent import centroid_thresholds, loo_independent_kinds
 from gdajax.select._scores import (
     SCORES,
     Score,
@@ -99,7 +99,7 @@ def _default_candidates(
         yield from loo_over_grid(rows, sample, rule("full", False), Friedman, grid)[0]
         path: Grid = {"threshold": np.array(thresholds)}
         yield from loo_over_grid(rows, sample, rule("diagonal", True), ShrunkenCentroids, path)[0]
-        yield from (loo_independent(sample, rule(*kind)) for kind in _INDEPENDENT_KINDS.values())
+        yield from loo_independent_kinds(sample, [rule(*k) for k in _INDEPENDENT_KINDS.values()])
 
     full = [_friedman_candidate(*pair) for pair in itertools.product(POOLING, FINE_SHRINKAGE)]
     simple = [

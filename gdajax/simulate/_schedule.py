@@ -1,8 +1,8 @@
 """The order of a study's work: sizes in groups, replications in batches, and rare fits last."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -19,8 +19,8 @@ from gdajax.simulate.replications import (
     Metric,
     Outcome,
     Trial,
-    draw_test,
-    draw_training,
+    draw_keys,
+    draw_rows,
     try_method,
 )
 from gdajax.simulate.sources import Sampler
@@ -29,7 +29,7 @@ from gdajax.simulate.sources import Sampler
 SPARE_CELLS = 2**26
 # Calls that may be queued while the host collects an earlier one.
 IN_FLIGHT = 4
-NUMBER = jax.ShapeDtypeStruct((), np.uint32)
+NUMBER, KEY = jax.ShapeDtypeStruct((), np.uint32), jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class Design(NamedTuple):
@@ -59,73 +59,71 @@ def size_groups(sizes: Sequence[int], cells_a_row: int) -> list[list[int]]:
     return groups
 
 
-@dataclass
+def _rows(design: Design, count: int, length: int) -> Program:
+    return Program.of(draw_rows, design.truth, KEY, design.sampler, count, length)
+
+
+def _first(rows: Any, count: int) -> Any:
+    return tuple(jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype) for a in rows)
+
+
 class _Group:
     """The sizes that share a length, and so a batch size and their programs."""
 
-    design: Design
-    sizes: list[int]
-    test: Program
+    def __init__(self, design: Design, sizes: list[int]) -> None:
+        self.design, self.sizes, length = design, sizes, sizes[0]
+        self.seeds = jax.random.key_data(design.key), np.array(sizes, np.uint32)
+        self.keys = Program.of(draw_keys, self.seeds, NUMBER)
+        # The first rows of a longer draw are the same rows, so one program can serve many counts.
+        nested = design.truth is not None and keeps_first_draws(design.key, design.truth)
+        self.draws = {size: _rows(design, length if nested else size, length) for size in sizes}
+        serves = nested and design.test_size <= length <= 2 * design.test_size
+        self.test = _rows(design, *[length if serves else design.test_size] * 2)
+        cells = itertools.product(sizes, design.methods)
+        self.usual = {cell: self._method(*cell, postpones=True) for cell in cells}
 
-    def __post_init__(self) -> None:
-        design, count = self.design, self.design.replications
-        self.draws = {size: self._draws(size) for size in self.sizes}
-        self.usual = {
-            (size, name): self._method(size, name, True)
-            for size in self.sizes
-            for name in design.methods
-        }
+        count = design.replications
         cost = max(map(cost_of, [self.test, *self.draws.values(), *self.usual.values()]))
         self.batch = design.batch_size or batch_size_for(cost, count, design.devices[0])
         self.devices = design.devices[: -(-count // self.batch)]
-
-    def _draws(self, size: int) -> Program:
-        design, length = self.design, self.sizes[0]
-        whole = design.truth is not None and keeps_first_draws(design.key, design.truth)
-        arguments = (design.truth, np.uint32(size)), self.test.results[0], design.sampler
-        return Program.of(draw_training, *arguments, length if whole else size, length)
 
     def _fixed(self, size: int) -> Any:
         real = np.arange(self.sizes[0]) < size if len(self.sizes) > 1 else None
         return self.design.truth, real
 
-    def _method(self, size: int, name: str, postpones: bool) -> Program:
+    def _method(self, size: int, name: str, *, postpones: bool) -> Program:
         design, padded = self.design, self.draws[size].results
-        rows = tuple(jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype) for a in padded)
+        item = _first(padded, size), padded, _first(self.test.results, design.test_size), (KEY, KEY)
         trial = Trial(name, design.methods[name], design.metrics, design.num_classes, postpones)
-        return Program.of(
-            try_method, self._fixed(size), (rows, padded, self.test.results[1]), trial
-        )
-
-    def _batched(self, program: Program, fixed: Any, item: Any) -> Batched:
-        return program.batched(fixed, item, self.batch, self.devices)
+        return Program.of(try_method, self._fixed(size), item, trial)
 
     def _run(
         self, methods: Mapping[tuple[int, str], Program], numbers: NDArray[Any]
     ) -> Iterator[tuple[int, NDArray[Any], dict[str, Outcome]]]:
         """For each batch and size: that size, the replications' numbers, and what the methods gave.
 
-        A replication has the same place in the same batch on any devices, which change no digit.
+        Compilation starts at once. A replication has the same place in the same batch on any
+        devices, so they change no digit.
         """
-        design, (key, rest) = self.design, self.test.results
+        truth, place = self.design.truth, (self.batch, self.devices)
         by_size: dict[int, dict[str, Batched]] = {}
         for (size, name), program in methods.items():
-            item = *[self.draws[size].results] * 2, rest
-            by_size.setdefault(size, {})[name] = self._batched(program, self._fixed(size), item)
-        test = self._batched(self.test, (design.truth, jax.random.key_data(design.key)), NUMBER)
-        draws = {
-            size: self._batched(self.draws[size], (design.truth, np.uint32(size)), key)
-            for size in by_size
-        }
+            item = *[self.draws[size].results] * 2, self.test.results, (KEY, KEY)
+            by_size.setdefault(size, {})[name] = program.batched(self._fixed(size), item, *place)
+        draws = {size: self.draws[size].batched(truth, KEY, *place) for size in by_size}
+        tests = self.test.batched(truth, KEY, *place)
+        keys_of = self.keys.batched(self.seeds, NUMBER, *place)
 
         def calls() -> Iterator[Any]:
             stride = self.batch * len(self.devices)
             for start in range(0, len(numbers), stride):
                 own = numbers[start : start + stride]
-                keys, rest = test(np.pad(own, (0, stride - len(own)), "edge").astype(np.uint32))
+                keys = keys_of(np.pad(own, (0, stride - len(own)), "edge").astype(np.uint32))
+                test = tests(keys.test)
                 for size, functions in by_size.items():
-                    rows = draws[size](keys)
-                    yield size, own, {name: f((rows, rows, rest)) for name, f in functions.items()}
+                    rows = draws[size](keys.training[self.sizes.index(size)])
+                    items = rows, rows, test, (keys.fit, keys.metric)
+                    yield size, own, {name: method(items) for name, method in functions.items()}
 
         return map(_collected, _queued(calls()))
 
@@ -145,7 +143,9 @@ class _Group:
         reruns = []
         for size in self.sizes:
             lacking = {name: found[size, name].lacking for name in names}
-            methods = {(size, n): self._method(size, n, False) for n in names if lacking[n].any()}
+            methods = {
+                (size, n): self._method(size, n, postpones=False) for n in names if lacking[n].any()
+            }
             if methods:
                 reruns.append(self._run(methods, np.flatnonzero(np.any([*lacking.values()], 0))))
         for size, own, outcomes in (batch for rerun in reruns for batch in rerun):
@@ -174,11 +174,9 @@ def _queued(calls: Iterator[Any]) -> Iterator[Any]:
 
 def run(design: Design, advance: Callable[[int], Any]) -> Outcome:
     """All outcomes, by method, size and replication. `advance` is told of finished data sets."""
-    fixed = design.truth, jax.random.key_data(design.key)
-    test = Program.of(draw_test, fixed, NUMBER, design.sampler, design.test_size)
-    width, found = test.results[1].x.shape[1], {}
+    width, found = _rows(design, *[max(design.sizes)] * 2).results[0].shape[1], {}
     for sizes in size_groups(design.sizes, design.replications * width):
-        found |= _Group(design, sizes, test).outcomes(advance)
+        found |= _Group(design, sizes).outcomes(advance)
     rows = [[found[size, name] for size in design.sizes] for name in design.methods]
     fields = range(len(Outcome._fields))
     return Outcome(*(np.array([[cell[i] for cell in row] for row in rows]) for i in fields))

@@ -71,28 +71,30 @@ def _was_shrunk(model: Model) -> Array:
     return functools.reduce(jnp.logical_or, flags, jnp.asarray(False))
 
 
-class Test(NamedTuple):
-    """What a replication has at every training size. Keys are held as their data."""
+class Keys(NamedTuple):
+    """The data of a replication's random keys."""
 
-    x: Array
-    y: Array
-    fit_key: Array
-    metric_key: Array
+    training: list[Array]
+    """One for each size."""
+    test: Array
+    fit: Array
+    metric: Array
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def draw_test(fixed: Any, number: Array, sampler: Sampler | None, size: int) -> tuple[Array, Test]:
-    """The key of a replication's training rows, and the rest. `fixed` is the truth and a key."""
-    truth, key = fixed
-    keys = jax.random.key_data(jax.random.split(jax.random.fold_in(as_key(key), number), 4))
-    return keys[0], Test(*draw(as_key(keys[1]), truth, sampler, size), keys[2], keys[3])
+@jax.jit
+def draw_keys(fixed: tuple[Array, Array], number: Array) -> Keys:
+    """The keys of one replication. `fixed` holds the study's key and the sizes."""
+    keys = jax.random.split(jax.random.fold_in(as_key(fixed[0]), number), 4)
+    by_size = jax.vmap(jax.random.fold_in, (None, 0))(keys[0], fixed[1])
+    return Keys(list(jax.random.key_data(by_size)), *jax.random.key_data(keys[1:]))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def draw_training(fixed: Any, key: Array, sampler: Sampler | None, count: int, length: int) -> Any:
-    """`count` rows and labels, padded to `length`. `fixed` is the truth and the training size."""
-    truth, size = fixed
-    rows = draw(jax.random.fold_in(as_key(key), size), truth, sampler, count)
+def draw_rows(
+    truth: Model | None, key: Array, sampler: Sampler | None, count: int, length: int
+) -> tuple[Array, ...]:
+    """`count` rows and their labels, padded to `length`."""
+    rows = draw(as_key(key), truth, sampler, count)
     return rows if count == length else tuple(lengthened(array, length) for array in rows)
 
 
@@ -118,20 +120,24 @@ class Outcome(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=2)
 def try_method(fixed: Any, item: Any, trial: Trial) -> Outcome:
-    """Fit and measure. The rows come as they are and padded, with the mask of the real ones."""
-    (truth, real), ((x, y), padded, test), name = fixed, item, trial.name
+    """Fit and measure.
+
+    `fixed` is the truth, and the mask of the real rows among the padded ones. `item` is the
+    training rows, the same padded, the test rows, and the keys of the fit and of the metrics.
+    """
+    (truth, real), ((x, y), padded, test, keys), name = fixed, item, trial.name
     with contextlib.ExitStack() as stack:
         flags = stack.enter_context(postponing()) if trial.postpones else []
         if real is not None:
             stack.enter_context(offering(Offer(x, y, (*padded, real))))
         try:
-            result = call(trial.method, as_key(test.fit_key), x, y, trial.num_classes)
+            result = call(trial.method, as_key(keys[0]), x, y, trial.num_classes)
             model, info = model_and_info(result)
         except Exception as error:
             error.add_note(f"This arose in the method {name!r}, which a study runs under jit.")
             raise
-    log_p = log_posterior(model, test.x)
-    run = Replication(model, info, truth, x, y, test.x, test.y, log_p, as_key(test.metric_key))
+    log_p = log_posterior(model, test[0])
+    run = Replication(model, info, truth, x, y, *test, log_p, as_key(keys[1]))
     values = jnp.stack([_measure(*metric, run) for metric in trial.metrics])
     failed, lacking = jnp.isnan(log_p).any(), jnp.array([flag.any() for flag in flags], bool).any()
     return Outcome(nan_if(failed, values), failed, _was_shrunk(model) & ~failed, lacking)

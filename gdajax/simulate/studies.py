@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from gdajax._base.checks import check_count, check_flag, check_memory
 from gdajax._base.faults import warn
-from gdajax._base.programs import is_traced
+from gdajax._base.programs import is_traced, jit
 from gdajax.fitting.methods import Method
 from gdajax.models import Model
 from gdajax.simulate._schedule import Design, run
@@ -85,7 +85,7 @@ def study(
     what = f"The results of {count:,} replications"
     check_memory(what, int(np.prod(shape)) * len(chosen), np.float32, "Run several studies.")
 
-    key = as_key(jax.random.bits(key, (2,), np.uint32))
+    key = _own_key(key)
     num_classes = _class_count(key, model, sampler, num_classes)
     sources = key, model, sampler, methods, tuple(chosen.items())
     design = Design(*sources, lengths, count, test_size, num_classes, given, devices)
@@ -95,6 +95,11 @@ def study(
     result = Study(tuple(methods), lengths, dict(zip(chosen, values, strict=True)), failed, shrunk)
     _warn_of_failures(result)
     return result
+
+
+@jit
+def _own_key(key: Array) -> Array:
+    return as_key(jax.random.bits(key, (2,), np.uint32))
 
 
 def _check_names(methods: Mapping[str, Method], metrics: Mapping[str, Metric]) -> None:

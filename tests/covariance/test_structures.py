@@ -275,7 +275,8 @@ def test_a_regularized_low_rank_fit_with_an_empty_class(settings):
         fit(regularizer=gda.Friedman(*settings, False)),
         dense.friedman(*settings, False),
     )
-    close((params.covariances[:3] - expected) / np.sqrt(np.outer(scale, scale)), 0, 1e-5)
+    sds = np.sqrt(expected.diagonal(0, 1, 2))
+    close((params.covariances[:3] - expected) / (sds[:, None] * sds[..., None]), 0, 1e-6)
     gaps = x - np.asarray(params.means[:3, None])
     distances = (gaps @ np.linalg.inv(expected) * gaps).sum(-1).T
     close(gda.mahalanobis_sq(params, x)[:, :3], distances, 0, 1e-4)

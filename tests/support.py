@@ -1,5 +1,6 @@
 """Data, tolerances and a textbook implementation for the tests."""
 
+import contextlib
 import os
 
 import jax
@@ -102,6 +103,22 @@ def check_lowering(function, *arguments, multiplies=True, precise=True):
         products = [line for line in products if "xbf16>" not in line]
     assert products or not multiplies
     assert not precise or all("[HIGHEST, HIGHEST]" in line for line in products)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list that gains the name of each program that XLA compiles meanwhile."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def central_difference(function, point, direction, step=1e-6):

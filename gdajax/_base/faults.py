@@ -96,6 +96,11 @@ def postponing() -> Iterator[list[Array]]:
         _postponed.reset(token)
 
 
+def any_set(flags: list[Array]) -> Array:
+    """Whether the flags from `postponing` call for a rare path."""
+    return jnp.array([flag.any() for flag in flags], bool).any()
+
+
 def _waiting_flags() -> list[Array] | None:
     postponed = _postponed.get()
     return postponed[1] if postponed and postponed[0] == get_opaque_trace_state() else None

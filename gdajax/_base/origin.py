@@ -52,20 +52,27 @@ class Origin:
     names: Names = static(default=None)
 
     @classmethod
-    def near(cls, x: AnyArray, weights: AnyArray | None = None, names: Names = None) -> Self:
+    def near(
+        cls,
+        x: AnyArray,
+        weights: AnyArray | None = None,
+        names: Names = None,
+        span: tuple[Any, Any] | None = None,
+    ) -> Self:
         """In each column, the median of the first, a middle and the last of the rows that count.
 
         So it is one of the column's own values, and one wild row cannot drag it away. Nor can any
-        number of rows whose weights are negligible.
+        number of rows whose weights are negligible. A `span` says where the rows start and stop.
         """
         xp: Any = np if isinstance(x, np.ndarray) and not is_traced(weights) else jnp
-        last, dtype = len(x) - 1, float_type(x)
+        dtype = float_type(x)
         if weights is None:
-            rows = np.array([0, len(x) // 2, last])
+            first, stop = span or (0, len(x))
+            rows = (np if span is None else jnp).array([first, (first + stop) // 2, stop - 1])
         else:
             live = xp.asarray(weights)
             live = live if live.dtype == bool else live > NEGLIGIBLE_WEIGHT * live.max()
-            first, last = live.argmax(), last - live[::-1].argmax()
+            first, last = live.argmax(), len(x) - 1 - live[::-1].argmax()
             middle = (live & (xp.arange(len(x)) >= (first + last + 1) // 2)).argmax()
             rows = xp.stack([first, middle, last])
         if isinstance(x, np.ndarray) and xp is jnp:

@@ -23,8 +23,9 @@ from gdajax._kernels.loops import power_of_two
 # Up to this many cells, the work costs less than the call, and all inputs share one size.
 FREE_CELLS = 2**12
 FEWEST_ROWS, MOST_FREE_ROWS = 16, 256
-# Up to this many cells, sizes double. Beyond, padding adds at most a quarter.
-COARSE_CELLS = 2**17
+# Up to the first number of cells, sizes double. Beyond it, padding adds at most a quarter, and
+# beyond the second an eighth.
+COARSE_CELLS, FINE_CELLS = 2**17, 2**19
 # Data that would not be copied anyway is padded only up to this many cells.
 COPIED_CELLS = 2**18
 # A CPU works in place on memory that starts at a multiple of 64 bytes, and copies any other.
@@ -35,7 +36,8 @@ def standard_size(num_rows: int, cost: int) -> int:
     """The standard count that holds this many rows, each as much work as `cost` cells."""
     least = power_of_two(min(FREE_CELLS // cost, MOST_FREE_ROWS), FEWEST_ROWS)
     size = max(least, 1 << (num_rows - 1).bit_length())
-    step = size // 8 if size * cost > COARSE_CELLS and size > FEWEST_ROWS else size
+    steps = 16 if size * cost > FINE_CELLS else 8 if size * cost > COARSE_CELLS else 1
+    step = max(size // steps, FEWEST_ROWS)
     return -(-num_rows // step) * step
 
 

@@ -13,7 +13,9 @@ from gdajax._kernels.platforms import quick_compilation
 T = TypeVar("T")
 
 # Up to this many elements in any argument, a program takes far longer to compile than to run.
-SMALL = 2**17
+SMALL = 2**16
+# The same for a program that makes no pass over rows, whose time goes to libraries or tiny steps.
+SMALL_WITHOUT_ROWS = 2**21
 # A program holds up to a hundred memory maps, and Linux ends a process at about 65,000.
 MOST_PROGRAMS = 256
 
@@ -25,7 +27,7 @@ _held: Counter[Any] = Counter()
 
 def is_eager() -> bool:
     """Whether this call is outside every `jit`, `vmap` and `grad`."""
-    return get_opaque_trace_state() == _EAGER
+    return bool(get_opaque_trace_state() == _EAGER)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -35,15 +37,17 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def counted_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for eager calls. Past `MOST_PROGRAMS`, the function with the most loses its own."""
+def _make_room() -> None:
+    """Past `MOST_PROGRAMS`, the function that holds the most loses its own."""
+    if _held.total() > MOST_PROGRAMS:
+        ((fullest, _),) = _held.most_common(1)
+        _held.pop(fullest, None)
+        fullest.clear_cache()
 
+
+def _counted_jit(function: Callable[..., Any], **options: Any) -> Any:
     @functools.wraps(function)
     def counting(*arguments: Any, **keywords: Any) -> Any:
-        if _held.total() >= MOST_PROGRAMS:
-            ((fullest, _),) = _held.most_common(1)
-            _held.pop(fullest, None)
-            fullest.clear_cache()
         _held[jitted] += 1
         return function(*arguments, **keywords)
 
@@ -52,28 +56,31 @@ def counted_jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 class _Jitted(Generic[T]):
-    def __init__(self, function: Callable[..., T], **options: Any) -> None:
+    def __init__(self, function: Callable[..., T], small: int = SMALL, **options: Any) -> None:
         functools.update_wrapper(self, function)
-        self.nested = jax.jit(function, **options)
+        self.nested, self.small = jax.jit(function, **options), small
 
         # JAX takes compiler options only for a whole program.
         @functools.cache
         def alone(small: bool) -> Any:
             compiler = quick_compilation() if small else None
-            return counted_jit(function, compiler_options=compiler, **options)
+            return _counted_jit(function, compiler_options=compiler, **options)
 
         self.alone = alone
 
     def __call__(self, *arguments: Any, **keywords: Any) -> T:
-        jitted = self.alone(_is_small(arguments, keywords)) if is_eager() else self.nested
+        jitted = self.nested
+        if is_eager():
+            _make_room()
+            jitted = self.alone(_largest(arguments, keywords) <= self.small)
         result: T = jitted(*arguments, **keywords)
         return result
 
 
-def _is_small(*arguments: Any) -> bool:
+def _largest(*arguments: Any) -> int:
     # A static whole number may be the length of a result.
     leaves = jax.tree.leaves(arguments)
-    return all((a if type(a) is int else getattr(a, "size", 0)) <= SMALL for a in leaves)
+    return max([a if type(a) is int else getattr(a, "size", 0) for a in leaves], default=0)
 
 
 def jit(function: Callable[..., T]) -> Callable[..., T]:
@@ -82,6 +89,9 @@ def jit(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def jit_with(*static: int | str, **options: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jit` with static arguments, given by their positions or else by their names."""
+    """`jit` with static arguments, given by their positions or else by their names.
+
+    The options are those of `jax.jit`, and `small`, in place of `SMALL`.
+    """
     options["static_argnames" if isinstance(static[0], str) else "static_argnums"] = static
     return lambda function: _Jitted(function, **options)

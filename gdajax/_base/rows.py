@@ -61,8 +61,8 @@ class Chunk:
     weights: Array | None
     origin: Origin | None
     """If set, `x` is already measured from it."""
-    repeats: Array | int | None
-    """The number of leading rows that an earlier chunk has counted."""
+    span: tuple[Any, Any] | None
+    """Where the rows that count start and stop. The others are repeats or fillers."""
     num_classes: int = static()
     names: Names = static()
 
@@ -111,8 +111,9 @@ class Chunk:
         For responsibilities, the labels are None and the weights are `(n, K)`.
         """
         dtype, weights = float_type(self.x), self.weights
-        if self.repeats is not None:
-            fresh = jnp.arange(len(self.x)) >= self.repeats
+        if self.span is not None:
+            places = jnp.arange(len(self.x), dtype=jnp.int32)
+            fresh = (places >= self.span[0]) & (places < self.span[1])
             weights = fresh if weights is None else jnp.where(fresh, weights, 0)
         bad = jnp.asarray(False)
         if weights is not None:
@@ -227,7 +228,7 @@ class Rows:
 
     def whole(self) -> Chunk:
         """All the rows as one chunk."""
-        return self._chunk(slice(None), None)
+        return self._chunk(slice(None))
 
     def standard_chunk(self) -> Chunk:
         """`whole`, in a standard count where that can be had, for one pass of sums."""
@@ -237,7 +238,7 @@ class Rows:
             return self.whole()
         weights = None if self.weights is None else np.asarray(self.weights)
         rows = replace(self, x=np.asarray(self.x), y=np.asarray(self.y), weights=weights)
-        return rows._chunk(slice(None), None, padding.standard_size(*self.x.shape))
+        return rows._chunk(slice(None), 0, padding.standard_size(*self.x.shape))
 
     def chunk_size(self, least_bytes: int = 0) -> int:
         """The number of rows in each of `chunks`."""
@@ -254,9 +255,9 @@ class Rows:
         # The host slices for free, and a device would compile for each position.
         weights = None if self.weights is None else np.asarray(self.weights)
         rows = Rows(self.x, np.asarray(self.y), weights, self.num_classes, self.names)
-        yield from (rows._chunk(part, repeats or None) for part, repeats in spans(total, size))
+        yield from (rows._chunk(part, repeats) for part, repeats in spans(total, size))
 
-    def _chunk(self, part: slice, repeats: int | None, size: int | None = None) -> Chunk:
+    def _chunk(self, part: slice, repeats: int = 0, size: int | None = None) -> Chunk:
         arrays: Any = self.x, self.y, self.weights
         if part != slice(None):
             arrays = [None if array is None else array[part] for array in arrays]
@@ -266,12 +267,13 @@ class Rows:
             origin = Origin.near(x, _row_weights(y, weights), self.names)
         if isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.itemsize > 4:
             y = class_numbers(y, self.num_classes)  # JAX's own cast would wrap large labels.
+        span = (repeats, len(x)) if repeats or size else None
         if size is None:
             x = hand_over(x) if origin is None else origin.centre(x)
         else:
-            weights = padding.padded_weights(weights, len(x), size)
+            weights = None if weights is None else padding.lengthened(weights, size)
             x, y = padding.lengthened(x, size, origin=origin), padding.lengthened(y, size)
-        return Chunk(x, y, weights, origin, repeats, self.num_classes, self.names)
+        return Chunk(x, y, weights, origin, span, self.num_classes, self.names)
 
     def check_values(self, *, allow_nan: bool = False) -> None:
         """Raise a ValueError that names the first bad weight, label or cell, if it can be read."""

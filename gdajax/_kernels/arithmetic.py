@@ -70,7 +70,8 @@ def short_sum(array: Array, axis: int) -> Array:
     """`array.sum(axis)`. A short axis is added slice by slice, which fuses and vectorises."""
     if not 0 < array.shape[axis] <= SHORT_AXIS:
         return array.sum(axis)
-    return _by_slices(array, axis)
+    total: Array = _by_slices(array, axis)
+    return total
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -125,7 +126,8 @@ def take(array: Array, index: Array) -> Array:
 
 def entry(array: Array, index: Array, axis: int = 0) -> Array:
     """`take` of one index, along any axis."""
-    return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
+    one: Array = lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
+    return one
 
 
 def repeated(tree: T, count: int) -> T:

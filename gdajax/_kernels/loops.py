@@ -206,6 +206,7 @@ def batched_in_cache(function: Callable[..., T], cost: int) -> Callable[..., T]:
     """
     if cost > CPU.chunk:
         return function
+    function = jax.jit(function)  # So that the rules for vmap and grad do not trace it again.
 
     def smooth(*arguments: Any) -> Any:
         # The chunked form maps every result, and under jit its derivative must have that type too.

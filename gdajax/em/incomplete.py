@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 
 from gdajax._base.arrays import Data, float_type, on_host
 from gdajax._base.checks import check_flag
+from gdajax._base.origin import Origin
 from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
@@ -214,10 +215,14 @@ def _summarize_filled(
     stats: Stats = summarize_rows(filled, kind, shared, axis_name)
     if _may_hold(scarce):
         stats = borrowing.with_pooled_spread(stats, scarce)
-    if chunk.origin is None:
-        return stats, None
+    return stats if chunk.origin is None else _measured_from(stats, chunk.origin), None
+
+
+@jit
+def _measured_from(stats: Stats, origin: Origin) -> Stats:
+    """The statistics of rows that were centred on `origin`, as those of the rows themselves."""
     offsets = jnp.where(stats.counts[:, None] == 0, 0, stats.means)
-    return replace(stats, origin=jax.tree.map(jnp.asarray, chunk.origin), offsets=offsets), None
+    return replace(stats, origin=origin, offsets=offsets)
 
 
 def _may_hold(flags: Array) -> bool:

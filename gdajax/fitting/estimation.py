@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_class_prior, check_flag, fits_in_memory
 from gdajax._base.faults import Faults
-from gdajax._base.programs import is_traced, jit_with
+from gdajax._base.programs import SMALL_WITHOUT_ROWS, is_traced, jit_with
 from gdajax._base.rows import NO_ROWS, NeedsDouble, Rows
 from gdajax._kernels.arithmetic import all_finite, select
 from gdajax._kernels.cholesky import is_ill_conditioned, most_inflation
@@ -174,7 +174,7 @@ def _gains_from_matrices(params: Params, lost: Array) -> bool:
     return bool((np.asarray(lost) & (np.asarray(params.factor.support.mask) > 0.5)).any())
 
 
-@jit_with("unbiased", "shrinks", "strict")
+@jit_with("unbiased", "shrinks", "strict", small=SMALL_WITHOUT_ROWS)
 def estimate_purely(
     evidence: Evidence,
     class_prior: Array | None,

@@ -9,6 +9,7 @@ import jax
 from jax import Array
 
 from gdajax._base.arrays import AnyArray, Data, as_array
+from gdajax._base.faults import postponing
 from gdajax.models import Model, check_model
 
 Method = Callable[..., Any]
@@ -52,8 +53,12 @@ def check_weights_count(
     method: Method, key: Array, x: Data, y: Data, num_classes: int, weights: Data
 ) -> None:
     """Raise if a function that works under `jit` accepts `weights` and then ignores them."""
-    program = jax.make_jaxpr(lambda w: call(method, key, x, y, num_classes, weights=w))(weights)
-    if not _reads(program.jaxpr, 0):
+
+    def weighted(weights: Array) -> Any:
+        with postponing():
+            return call(method, key, x, y, num_classes, weights=weights)
+
+    if not _reads(jax.make_jaxpr(weighted)(weights).jaxpr, 0):
         raise TypeError(
             "The function ignores the keyword weights, by which rows are left out or repeated "
             "here. Pass it on, as lambda x, y, weights: fit(x, y, weights=weights) does."

@@ -187,8 +187,14 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
         factor, inflation = chosen.factor(select(first & ~shrinks, resolved, support))
         return factor, inflation, state[2] | (first & ~shrinks & covariance.is_singular(inflation))
 
-    start = varying_like((plain.factor, zeros, evident), moments)
-    factor, inflation, singular = in_two_attempts(needed, factorise, start)
+    if covariance.correlated:
+        start = varying_like((plain.factor, zeros, evident), moments)
+        factor, inflation, singular = in_two_attempts(needed, factorise, start)
+    else:
+        # Independent columns are judged by their variances, with no first attempt.
+        flat = (is_flat(covariance) & support.kept[None]).any(-1)
+        state = None, None, jnp.where(evident.any(), evident, flat)
+        factor, inflation, singular = factorise(state, jnp.asarray(False))
     shares = nan_if(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))
     cause = causes_of(singular, moments, resolved)
     swamped = singular.any() & support.kept & (columns.unit < covariance.least_ridge())

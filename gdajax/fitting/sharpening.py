@@ -36,8 +36,9 @@ def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
     def add_segment(index: Array, tally: Tally) -> Tally:
         start = jnp.minimum(index * size, total - size)
         rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), chunk.rows)
-        repeats = jnp.maximum(index * size, 0 if chunk.repeats is None else chunk.repeats) - start
-        part = replace(chunk.with_rows(rows), repeats=repeats)
+        first, stop = chunk.span or (0, total)
+        span = jnp.maximum(index * size, first) - start, stop - start
+        part = replace(chunk.with_rows(rows), span=span)
         values, labels, weights = residuals_of(
             part.features(stats.origin), *part.memberships()[:2], stats.offsets
         )

@@ -16,7 +16,7 @@ from gdajax._base.checks import check_flag, check_memory
 from gdajax._base.chunks import one_ahead
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.programs import is_eager, is_traced, jit, jit_with
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import computed_once, divide, nan_if, weighted_sum
@@ -54,7 +54,9 @@ class Stats:
     @property
     def counts(self) -> Float[Array, "*batch k"]:
         """Each class's total weight."""
-        return self.count_parts[..., 0, :] + self.count_parts[..., 1, :]
+        parts = self.count_parts
+        # In a program, slices take no kernel of their own.
+        return parts.sum(-2) if is_eager() else parts[..., 0, :] + parts[..., 1, :]
 
     @property
     def means(self) -> Float[Array, "*batch k d"]:
@@ -173,7 +175,7 @@ def _summarize_chunk(
         return _summarize_at_once(replace(chunk.with_rows(rows), origin=origin), kind, shared)
 
     def in_segments(own: Chunk) -> Any:
-        if own.repeats is not None:
+        if own.span is not None:
             return _summarize_at_once(own, kind, shared)
         width, converts = own.x.shape[1], own.x.dtype != float_type(own.x)
         least = MERGE_MARGIN * kind_of(kind).stats_size(own, shared) // width
@@ -197,8 +199,11 @@ def _summarize_at_once(chunk: Chunk, kind: KindLike, shared: bool) -> Stats:
     moments = class_moments(x, labels, weights, chunk.num_classes, products, shared)
     origin, pivots = chunk.origin, moments.pivots
     if origin is None:
-        totals = weights if weights is None or labels is not None else weights.sum(1)
-        origin = Origin.near(x, totals, chunk.names)
+        if labels is not None and chunk.weights is None:
+            origin = Origin.near(x, names=chunk.names, span=chunk.span)
+        else:
+            assert weights is not None
+            origin = Origin.near(x, weights.sum(1) if labels is None else weights, chunk.names)
         pivots = origin.centre(pivots)
     offsets = jnp.where(moments.count_parts[0, :, None] == 0, 0, pivots + moments.shifts)
     covariance = structure.from_products(computed_once(moments.covariance))

@@ -18,7 +18,7 @@ from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
 from gdajax._base.checks import PROPER_SHARE, check_count, check_flag, check_memory
-from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.programs import SMALL_WITHOUT_ROWS, is_traced, jit, jit_with
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.mcmc.diagnostics import Info, convergence, warn_if_poor
 
@@ -172,7 +172,7 @@ def _begin(key: Array, problem: Problem, target: Array, settings: Settings) -> C
     return Chains(state, scales, history)
 
 
-@jit_with(5, donate_argnums=0)
+@jit_with(5, donate_argnums=0, small=SMALL_WITHOUT_ROWS)
 def _advance(
     chains: Chains, problem: Problem, target: Array, start: int, stop: int, settings: Settings
 ) -> Chains:
@@ -192,7 +192,7 @@ def _advance(
     return advanced
 
 
-@jit_with(2, 3)
+@jit_with(2, 3, small=SMALL_WITHOUT_ROWS)
 def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) -> tuple[Any, Info]:
     history = {name: value.swapaxes(0, 1) for name, value in chains.history.items()}
 

@@ -8,11 +8,13 @@ from gdajax._base.arrays import AnyArray, Data, aligned, float_type
 from gdajax._base.checks import check_class_prior, check_flag, check_representable
 from gdajax._base.faults import Faults
 from gdajax._base.frames import Names, column_names, numbering, row_labels
-from gdajax._base.origin import Origin
-from gdajax._base.programs import jit_with
+from gdajax._base.origin import Origin, with_names
+from gdajax._base.programs import jit, jit_with
 from gdajax.kinds import KindLike, kind_of, structure_of
 from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params
+
+_near = jit(Origin.near)
 
 
 def from_moments(
@@ -59,7 +61,8 @@ def from_moments(
         )
     if means.dtype.kind != "f" and float_type(covariances) == np.float64:
         means = means.astype(np.float64)
-    origin, prior = Origin.near(means, names=names), check_class_prior(class_prior, num_classes)
+    origin = with_names((_near if isinstance(means, Array) else Origin.near)(means), names)
+    prior = check_class_prior(class_prior, num_classes)
     if isinstance(covariances, np.ndarray):
         variances = covariances.diagonal(0, -2, -1) if axes == 2 else covariances
         check_representable(variances, "A variance", origin.high.dtype)

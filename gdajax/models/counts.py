@@ -59,14 +59,16 @@ def num_parameters(model: Model) -> Array:
     raise TypeError(f"No parameter count is registered for {type(model).__name__}.")
 
 
-@num_parameters.register
+@num_parameters.register(Params)
+@jit
 def _gaussian_parameters(model: Params) -> Array:
     classes, width = model.present.sum(-1), _wide(model.kept_features.sum(-1))
     covariances = kind_of(model.kind).num_parameters(width, _wide(1 if model.shared else classes))
     return classes - 1 + classes * width + covariances
 
 
-@num_parameters.register
+@num_parameters.register(Student)
+@jit
 def _student_parameters(model: Student) -> Array:
     free = model.present & jnp.isfinite(model.df)
     return _gaussian_parameters(model.params) + (free.any(-1) if model.shared else free.sum(-1))
@@ -80,7 +82,8 @@ def class_parameters(model: Mixture) -> Array:
     return counts * (1 + width) + kind_of(model.kind).num_parameters(width, covariances)
 
 
-@num_parameters.register
+@num_parameters.register(Mixture)
+@jit
 def _mixture_parameters(model: Mixture) -> Array:
     count, width = model.num_components.sum(-1), _wide(model.components.kept_features.sum(-1))
     tied = model.present.sum(-1) if model.shared == "class" else 1

@@ -56,9 +56,7 @@ def _standard_count(key: Array, model: Model, count: int) -> int:
 def keeps_first_draws(key: Array, model: Model | None = None) -> bool:
     """Whether a longer draw with this key, and from this model, begins with the shorter one."""
     own = model is None or type(model).__module__.startswith("gdajax.")
-    return (
-        own and jax.config.jax_threefry_partitionable and jax.random.key_impl(key) == "threefry2x32"
-    )
+    return own and jax.threefry_partitionable.value and jax.random.key_impl(key) == "threefry2x32"
 
 
 @jit_with(3)

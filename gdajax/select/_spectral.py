@@ -94,8 +94,9 @@ def _frame(
     scales, width = inverse_sqrt(unit), (unit > 0).sum(dtype=unit.dtype)
     rows = stats.origin.centre(sample.x) * scales[None]
     if not rotated:
-        offsets, covariance = stats.offsets * scales[None], stats.covariance.rescaled(scales)
-        return _Frame(rows, replace(stats, offsets=offsets, covariance=covariance), width, False)
+        covariance: Any = stats.covariance.rescaled(scales)
+        stats = replace(stats, offsets=stats.offsets * scales[None], covariance=covariance)
+        return _Frame(rows, stats, width, False)
     # n rows span at most n dimensions, so a rotation takes them to n columns.
     finite = jnp.isfinite(rows).all(1, keepdims=True)
     rows = jnp.where(finite, jnp.linalg.qr(jnp.where(finite, rows, 0).T, mode="r").T, jnp.nan)

@@ -117,10 +117,11 @@ def kfold_log_posterior(
         scores = log_posterior(methods.model_and_info(result)[0], x)
         # A method that counts the classes itself misses a last one that this fold took away.
         absent = max(rows.num_classes - scores.shape[1], 0)
-        # On the host, a new row count compiles nothing.
-        where: Any = np if on_host(scores) and not is_traced(log_p) else jnp
-        scores = where.pad(where.asarray(scores), ((0, 0), (0, absent)), constant_values=-np.inf)
-        return scores if log_p is None else where.where(kept[:, None], log_p, scores)
+        host = on_host(scores) and not is_traced(log_p)  # There a new row count compiles nothing.
+        own: Any = np if host else jnp
+        scores = own.pad(own.asarray(scores), ((0, 0), (0, absent)), constant_values=-np.inf)
+        joined: Array = scores if log_p is None else own.where(kept[:, None], log_p, scores)
+        return joined
 
     if traced:
         each = lax.map(lambda fold: add_fold(None, fold), jnp.arange(num_folds, dtype=jnp.int32))

@@ -107,14 +107,14 @@ def _compiled(
             return jnp.zeros(var.aval.shape, var.aval.dtype)
         return given if given.shape == var.aval.shape else given[: var.aval.shape[0]]
 
-    def one(both: Any, item: Any) -> Any:
+    def replications(both: Any, item: Any) -> Any:
         arguments = map(argument, jaxpr.invars, [*both[1], *item])
         return jax.core.eval_jaxpr(jaxpr, both[0], *arguments)
 
     whole, divided = batch_shardings(devices)
     items = [jax.ShapeDtypeStruct((size * len(devices), *a.shape), a.dtype) for a in item]
     jitted = jax.jit(
-        over_devices(one, devices), in_shardings=(whole, divided), out_shardings=divided
+        over_devices(replications, devices), in_shardings=(whole, divided), out_shardings=divided
     )
     lowered = jitted.lower((list(constants), list(fixed)), items)
     return _compiler.submit(lowered.compile, quick_compilation())

@@ -174,7 +174,8 @@ def _queued(calls: Iterator[Any]) -> Iterator[Any]:
 
 def run(design: Design, advance: Callable[[int], Any]) -> Outcome:
     """All outcomes, by method, size and replication. `advance` is told of finished data sets."""
-    width, found = _rows(design, *[max(design.sizes)] * 2).results[0].shape[1], {}
+    width = _rows(design, *[max(design.sizes)] * 2).results[0].shape[1]
+    found: dict[tuple[int, str], Outcome] = {}
     for sizes in size_groups(design.sizes, design.replications * width):
         found |= _Group(design, sizes).outcomes(advance)
     rows = [[found[size, name] for size in design.sizes] for name in design.methods]

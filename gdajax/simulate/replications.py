@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import float_type
-from gdajax._base.faults import postponing
+from gdajax._base.faults import any_set, postponing
 from gdajax._base.padding import Offer, lengthened, offering
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.fitting.methods import Method, call, model_and_info, parameters_of
@@ -137,7 +137,7 @@ def try_method(fixed: Any, item: Any, trial: Trial) -> Outcome:
             error.add_note(f"This arose in the method {name!r}, which a study runs under jit.")
             raise
     log_p = log_posterior(model, test[0])
-    run = Replication(model, info, truth, x, y, *test, log_p, as_key(keys[1]))
+    run = Replication(model, info, truth, x, y, test[0], test[1], log_p, as_key(keys[1]))
     values = jnp.stack([_measure(*metric, run) for metric in trial.metrics])
-    failed, lacking = jnp.isnan(log_p).any(), jnp.array([flag.any() for flag in flags], bool).any()
+    failed, lacking = jnp.isnan(log_p).any(), any_set(flags)
     return Outcome(nan_if(failed, values), failed, _was_shrunk(model) & ~failed, lacking)

@@ -6,13 +6,16 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, as_array, float_type
 from gdajax._base.checks import PROPER_SHARE, check_count, check_flag
-from gdajax._base.programs import jit_with
+from gdajax._base.faults import any_set, postponing
+from gdajax._base.programs import SMALL, is_eager, jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
+from gdajax._kernels.platforms import quick_compilation
 from gdajax.fitting.methods import Method, bound_weights, call, check_weights_count, takes_weights
 from gdajax.fitting.stats import Stats
 from gdajax.models import Model
@@ -37,6 +40,24 @@ def batched(function: Callable[..., T]) -> Callable[..., T]:
         return map_batches(function, arguments)
 
     return jax.jit(mapped)
+
+
+def _replicated(function: Callable[..., T], rows: Rows, *items: Array) -> T:
+    """`batched(function)(*items)`. An eager call compiles rare paths only if an item needs them."""
+    if not is_eager():
+        return batched(function)(*items)
+
+    def usual(*item: Array) -> tuple[T, Array]:
+        with postponing() as flags:
+            return function(*item), any_set(flags)
+
+    def run(each: Callable[..., Any]) -> Any:
+        options = quick_compilation() if rows.x.size <= SMALL else None
+        return jax.jit(batched(each), compiler_options=options)(*items)
+
+    results: T
+    results, lacking = run(usual)
+    return run(function) if np.asarray(lacking).any() else results
 
 
 class Bootstrap(NamedTuple):
@@ -149,7 +170,7 @@ def bootstrap(
     ones = jnp.ones(len(rows.y), jnp.int32)
     estimate = weighted(own_key, ones)
     check_weights_count(statistic, own_key, x, rows.y, rows.num_classes, ones)
-    return Bootstrap(estimate, batched(resampled)(jax.random.split(draw_key, count)))
+    return Bootstrap(estimate, _replicated(resampled, rows, jax.random.split(draw_key, count)))
 
 
 class PermutationTest(NamedTuple):
@@ -201,7 +222,9 @@ def permutation_test(
     # The plain call can name a bad row. The data also goes through the program that the shuffles
     # take, since another program rounds in another way.
     observed, keys = labelled(own_key, rows.y), jax.random.split(draw_key, count)
-    values = batched(shuffled)(jnp.concatenate([own_key[None], keys]), jnp.arange(count + 1) > 0)
+    values = _replicated(
+        shuffled, rows, jnp.concatenate([own_key[None], keys]), jnp.arange(count + 1) > 0
+    )
     return PermutationTest(observed, _p_value(values, alternative), values[1:])
 
 

@@ -99,7 +99,8 @@ def study(
 
 @jit
 def _own_key(key: Array) -> Array:
-    return as_key(jax.random.bits(key, (2,), np.uint32))
+    own: Array = as_key(jax.random.bits(key, (2,), np.uint32))
+    return own
 
 
 def _check_names(methods: Mapping[str, Method], metrics: Mapping[str, Metric]) -> None:

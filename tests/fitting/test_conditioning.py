@@ -332,7 +332,10 @@ def test_meats_in_both_float_types(dtype):
             model = gda.fit(x[train].astype(dtype), y[train], shared=True)
         kept = np.asarray(model.kept_features)
         wanted = qr_posterior(x[train][:, kept], y[train], x[test][:, kept], shared=True)
-        close(gda.predict_proba(model, x[test].astype(dtype)), wanted, 0.05)
+        # Rounding in the factor moves a row's log-odds in proportion to its distance.
+        rows = x[test].astype(dtype)
+        distances = np.sqrt(gda.mahalanobis_sq(model, rows).min(1, keepdims=True))
+        close((gda.predict_proba(model, rows) - wanted) / distances, 0, 2e-3)
         scores.append(accuracy(model, (x[test].astype(dtype), y[test])))
     assert np.mean(scores) >= 0.92
 

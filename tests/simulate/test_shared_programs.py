@@ -1,0 +1,102 @@
+"""A study compiles a method once, and gives what a plain loop over its data sets would."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import gdajax as gda
+from gdajax.select import tune_friedman
+from gdajax.simulate import FailedFitWarning, random_model, study
+from gdajax.simulate._schedule import SPARE_CELLS, size_groups
+from tests.support import close, compilations
+
+KEY, COUNT, TEST_SIZE = jax.random.key(5), 12, 40
+TRUTH = random_model(jax.random.key(0), num_classes=2, num_features=3)
+OPTIONS = {"replications": COUNT, "test_size": TEST_SIZE, "devices": jax.devices("cpu")[:1]}
+NAIVE_BAYES = partial(gda.fit, num_classes=2, covariance="diagonal")
+
+
+def sampler(key, n):
+    x, y = gda.sample(key, TRUTH, n)
+    return x - x.mean(0), y
+
+
+def data_set(truth, size, number):
+    """The rows of one replication, as the first release drew them."""
+    key = jax.random.wrap_key_data(jax.random.bits(KEY, (2,), np.uint32))
+    training, test, _, _ = jax.random.split(jax.random.fold_in(key, number), 4)
+    draw = truth if callable(truth) else lambda key, n: gda.sample(key, truth, n)
+    return draw(jax.random.fold_in(training, size), size), draw(test, TEST_SIZE)
+
+
+def check_against_a_loop(truth, methods, sizes):
+    result = study(KEY, truth, methods, sizes=sizes, **OPTIONS)
+    for place, size in enumerate(sizes):
+        for number in range(COUNT):
+            training, (x, y) = data_set(truth, size, number)
+            for row, method in enumerate(methods.values()):
+                model = method(*training)
+                expected = gda.metrics.brier_score(gda.log_posterior(model, x), y)
+                close(result.values["brier"][row, place, number], expected, 2e-4)
+                assert result.shrunk[row, place, number] == bool(model.fallback.any())
+    return result
+
+
+@pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
+def test_fits_that_need_a_repair_get_it():
+    result = check_against_a_loop(TRUTH, {"qda": partial(gda.fit, num_classes=2)}, (9, 50, 12))
+    assert 0 < result.shrunk[0, 0].sum() < COUNT and not result.shrunk[0, 1].any()
+
+
+@pytest.mark.parametrize("truth", [TRUTH, sampler], ids=["model", "sampler"])
+def test_methods_that_read_their_rows_or_their_count_get_the_real_ones(truth):
+    methods = {
+        "plain": lambda x, y: NAIVE_BAYES(x, y),
+        "count": lambda x, y: NAIVE_BAYES(x, y, regularizer=gda.Ridge(30 / len(x))),
+        "rows": lambda x, y: NAIVE_BAYES(x - x.mean(0), y),
+    }
+    check_against_a_loop(truth, methods, (20, 45))
+
+
+def test_a_tuner_is_padded_too():
+    def tuned(x, y):
+        return tune_friedman(x, y, num_classes=2, pooling=[0, 1], shrinkage=[0.1, 0.9])[0]
+
+    with compilations() as names:
+        study(KEY, TRUTH, {"tuned": tuned}, sizes=(25, 30, 45), **OPTIONS)
+    assert names.count("jit(replications)") <= 3
+    check_against_a_loop(TRUTH, {"tuned": tuned}, (25, 30, 45))
+
+
+def test_sizes_truths_and_equal_methods_share_their_programs():
+    def run(truth, sizes, prior):
+        methods = {
+            "partial": partial(gda.fit, covariance="spherical", class_prior=np.array(prior)),
+            "lambda": lambda x, y: gda.fit(
+                x, y, num_classes=2, covariance="spherical", class_prior=np.array(prior)
+            ),
+        }
+        with compilations() as names:
+            result = study(KEY, truth, methods, sizes=sizes, **OPTIONS)
+        return result, names.count("jit(replications)")
+
+    first, programs = run(TRUTH, (30, 40, 50, 61), [1.0, 1.0])
+    assert programs == 3  # The keys, the rows and the method.
+    other = random_model(jax.random.key(1), num_classes=2, num_features=3)
+    assert run(other, (35, 61), [1.0, 1.0])[1] == 0
+    skewed, programs = run(TRUTH, (30, 40, 50, 61), [1.0, 1e6])
+    assert programs == 0 and (skewed.mean() > first.mean()).all()
+
+
+def test_strict_fits_fail_where_others_are_shrunk():
+    methods = {"default": NAIVE_BAYES, "strict": partial(NAIVE_BAYES, strict=True)}
+    with pytest.warns(FailedFitWarning, match="for 'strict'"):
+        result = study(KEY, TRUTH, methods, sizes=(4, 5), **OPTIONS)
+    assert result.shrunk[0].any() and (result.shrunk[0] == result.failed[1]).all()
+
+
+def test_far_sizes_are_not_padded_to_one_length():
+    sizes = [50, 100_000, 100, 1000, 95_000]
+    assert size_groups(sizes, SPARE_CELLS // 10_000) == [[100_000, 95_000], [1000, 100, 50]]

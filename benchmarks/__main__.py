@@ -33,10 +33,11 @@ HEADER = """# Benchmarks
 
 `make bench` writes this page; `python -m benchmarks grid em` rewrites those parts alone.
 
-After a warm-up, each call is repeated for about 1.5 s, with results blocked on, and the best time
-is kept. A gain is the peer's time over ours, on the same data in the same run. Compilation is not
-in the times, and is given beside them. Timed results are checked against the peer's. The machine is
-shared, and a single ratio can move by half between runs.
+The first table has whole jobs, with their compilation. In the others, after a warm-up, each call is
+repeated for about 1.5 s, with results blocked on, and the best time is kept. A gain is the peer's
+time over ours, on the same data in the same run. Compilation is not in those times, and is given
+beside them. Timed results are checked against the peer's. The machine is shared, and a single ratio
+can move by half between runs.
 [What limits the speed](speed.md) explains the slowest rows.
 
 [The GPU's table](#on-a-gpu) names its own machine, and is rewritten only where there is a GPU. The

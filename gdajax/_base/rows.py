@@ -184,6 +184,7 @@ class Rows:
             x, y = (np.zeros((1, *array.shape[1:]), array.dtype) for array in (x, y))
             weights = np.zeros(1, np.float32)
         y, weights = _within_range(y, weights, num_classes, float_type(x))
+        y, weights = padding.for_padding(y, x, weights), padding.for_padding(weights, x, y)
         return cls(x, y, weights, num_classes, names)
 
     @property

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.checks import check_count, first_index
 from gdajax._base.frames import by_class
-from gdajax._base.padding import lengthened
+from gdajax._base.padding import for_padding, lengthened
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.covariance import DiagonalFactor, FullFactor
 from gdajax.em.engine import Start, report, solve
@@ -146,7 +146,7 @@ def _checked_model(init: Any, places: Any, rows: Rows) -> Mixture:
 
 
 def _checked_shares(init: Data, places: Any, rows: Rows) -> AnyArray:
-    shares, shape = as_array(init, "init"), (len(rows.x), places.shape[1])
+    shares, shape = for_padding(as_array(init, "init")), (len(rows.x), places.shape[1])
     if shares.shape == shape[:1]:
         shares = class_numbers(shares, shape[1])[:, None] == np.arange(shape[1])[None]
     if shares.shape != shape:

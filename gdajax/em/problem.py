@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from gdajax._base import checks
 from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.padding import lengthened
+from gdajax._base.padding import for_padding, lengthened
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows, class_numbers
 from gdajax._kernels.arithmetic import inverse_sqrt
@@ -52,7 +52,7 @@ def _without_unknown(y: Data, labeled: Data | None) -> tuple[Data, AnyArray | No
     """The labels with class 0 in place of the unknown ones, and the checked mask."""
     if labeled is None:
         return y, None
-    y, mask = as_array(y, "y"), as_array(labeled, "labeled")
+    y, mask = for_padding(as_array(y, "y")), for_padding(as_array(labeled, "labeled"))
     if mask.dtype != bool:
         raise TypeError(f"labeled must be a boolean mask, True where y is known, not {mask.dtype}.")
     if mask.shape != y.shape[:1] or y.ndim not in (1, 2):
@@ -79,7 +79,7 @@ def _with_hard_labels(rows: Rows) -> Rows:
         weights = rows.weights[:, None]
         shares = _where(weights != 0, shares, 0) * weights
     labels = np.tile(np.arange(rows.num_classes, dtype=np.int32), len(shares))
-    x = for_each_class(rows.x, rows.num_classes)
+    x = for_each_class(for_padding(rows.x), rows.num_classes)
     return replace(rows, x=x, y=labels, weights=shares.reshape(-1))
 
 

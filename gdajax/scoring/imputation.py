@@ -12,7 +12,7 @@ from gdajax._base.arrays import AnyArray, Data, as_array, float_type, on_host
 from gdajax._base.checks import check_class_prior, first_index
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
-from gdajax._base.padding import map_padded
+from gdajax._base.padding import for_padding, map_padded
 from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.rows import class_numbers
 from gdajax._kernels.arithmetic import log, matmul
@@ -111,7 +111,7 @@ def impute(
     """
     check_model(model)
     rows, prior = query_rows(model, x), check_class_prior(class_prior, model.num_classes)
-    labels = None if y is None else class_numbers(as_array(y, "y"), model.num_classes)
+    labels = None if y is None else class_numbers(for_padding(as_array(y, "y")), model.num_classes)
     if labels is not None:
         if labels.shape != rows.shape[:-1]:
             raise ValueError(f"y must have shape {rows.shape[:-1]}, not {labels.shape}.")

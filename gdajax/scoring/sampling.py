@@ -7,7 +7,14 @@ from jaxtyping import Array, Float, Int
 
 from gdajax._base.arrays import Data, as_array, on_host
 from gdajax._base.checks import check_class_prior, check_count, first_index
-from gdajax._base.padding import COPIED_CELLS, lengthened, may_pad, shortened, standard_size
+from gdajax._base.padding import (
+    COPIED_CELLS,
+    for_padding,
+    lengthened,
+    may_pad,
+    shortened,
+    standard_size,
+)
 from gdajax._base.programs import is_eager, jit, jit_with
 from gdajax._base.rows import class_numbers
 from gdajax.models import Model, check_model
@@ -36,7 +43,7 @@ def sample(
 def sample_features(key: Array, model: Model, y: Data) -> Float[Array, "... d"]:
     """A row from the class of each label in `y`, for a design with fixed class sizes."""
     check_model(model)
-    labels = class_numbers(as_array(y, "y"), model.num_classes)
+    labels = class_numbers(for_padding(as_array(y, "y")), model.num_classes)
     if on_host(labels) and first_index(np.asarray(labels) < 0) is not None:
         raise ValueError(f"y must hold class numbers in 0..{model.num_classes - 1}.")
     size = _standard_count(key, model, labels.size)

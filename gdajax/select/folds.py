@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from gdajax._base.arrays import Data, as_array, on_host
 from gdajax._base.checks import check_count
 from gdajax._base.frames import column_names
-from gdajax._base.padding import lengthened, may_pad, shortened, standard_size
+from gdajax._base.padding import for_padding, lengthened, may_pad, shortened, standard_size
 from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax.fitting import methods
@@ -37,7 +37,8 @@ def stratified_folds(
         raise ValueError(
             f"{count} folds need labels y of shape (n ≥ {count},), not {labels.shape}."
         )
-    live = np.ones(len(labels), bool) if weights is None else as_array(weights, "weights") != 0
+    given = np.ones(len(labels)) if weights is None else as_array(weights, "weights")
+    live = for_padding(given) != 0
     if live.shape != labels.shape:
         raise ValueError(f"weights must have shape {labels.shape}, not {live.shape}.")
     # The rows that count are dealt first, and any fillers last.
@@ -150,7 +151,8 @@ def _rows_at(x: Data, rows: Rows, index: Data) -> Data:
         # On the device, a host array would lose its digits and a dataframe its names.
         return x[index] if isinstance(x, Array) else x
     if column_names(x) is None:
-        return rows.x[index]
+        chosen = for_padding(rows.x)[index]
+        return jax.device_put(chosen) if isinstance(rows.x, Array) else chosen
     if hasattr(x, "iloc"):
         return x.iloc[index]
     return x.take(index) if hasattr(x, "take") else x[index]

@@ -55,9 +55,9 @@ def _replicated(function: Callable[..., T], rows: Rows, *items: Array) -> T:
         options = quick_compilation() if rows.x.size <= SMALL else None
         return jax.jit(batched(each), compiler_options=options)(*items)
 
-    results: T
-    results, lacking = run(usual)
-    return run(function) if np.asarray(lacking).any() else results
+    first, lacking = run(usual)
+    results: T = run(function) if np.asarray(lacking).any() else first
+    return results
 
 
 class Bootstrap(NamedTuple):

@@ -70,10 +70,11 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_new_row_count_compiles_nothing(call):
     x, y = random_data(0, n=102, d=3)
-    call(x[:-1], y[:-1])
-    with compilations() as names:
-        call(x, y)
-    assert names == []
+    for place in np.asarray, jax.device_put:
+        call(place(x[:-1]), place(y[:-1]))
+        with compilations() as names:
+            call(place(x), place(y))
+        assert names == []
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

@@ -8,7 +8,7 @@ import pytest
 
 import gdajax as gda
 from gdajax.select import tune_friedman
-from gdajax.simulate import FailedFitWarning, random_model, study
+from gdajax.simulate import FailedFitWarning, bootstrap, random_model, study
 from gdajax.simulate._schedule import SPARE_CELLS, size_groups
 from tests.support import close, compilations
 
@@ -100,3 +100,15 @@ def test_strict_fits_fail_where_others_are_shrunk():
 def test_far_sizes_are_not_padded_to_one_length():
     sizes = [50, 100_000, 100, 1000, 95_000]
     assert size_groups(sizes, SPARE_CELLS // 10_000) == [[100_000, 95_000], [1000, 100, 50]]
+
+
+def test_a_resample_that_needs_a_repair_gets_it():
+    x, y = np.random.default_rng(0).normal(size=(23, 2)), np.repeat([0, 1], [20, 3])
+
+    def shrunk(x, y, weights):
+        return NAIVE_BAYES(x, y, weights=weights).fallback.max()
+
+    resample = partial(bootstrap, statistic=shrunk, x=x, y=y, replications=40)
+    eager, traced = resample(KEY).draws, jax.jit(resample)(KEY).draws
+    assert 0 < (eager > 0).sum() < 40
+    close(eager, traced, 1e-6)

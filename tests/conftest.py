@@ -2,6 +2,14 @@ import jax
 import numpy as np
 import pytest
 
+from gdajax._base import programs
+
+
+@pytest.fixture(autouse=True)
+def _keep_programs(monkeypatch):
+    """Tests that count compilations must not meet a release of old programs by chance."""
+    monkeypatch.setattr(programs, "MOST_PROGRAMS", np.inf)
+
 
 @pytest.fixture
 def x64():

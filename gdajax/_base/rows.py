@@ -48,8 +48,11 @@ def _row_weights(y: AnyArray, weights: AnyArray | None) -> AnyArray | None:
     """How much each row counts, or None if all count alike."""
     if y.ndim == 1:
         return weights
-    shared: AnyArray = (y != 0).any(1)
-    return shared if weights is None else shared * weights
+    counted: AnyArray = (y != 0).any(1)
+    if weights is None:
+        return counted
+    with np.errstate(invalid="ignore"):
+        return counted * weights
 
 
 @pytree

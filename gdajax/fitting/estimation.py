@@ -104,13 +104,14 @@ def estimate_from(
         return outcome, ill
 
     traced, sources = is_traced(arguments), None if kind.compact else rows
-    if strict or (traced and _never_needs_repair(evidence, regularizer, rows)):
+    whole = rows if axis_name is None else None
+    if strict or (traced and _never_needs_repair(evidence, regularizer, whole)):
         (params, faults, lost, notes), ill = core(None, strict=True)
         if rows is not None and rows.may_retry and not is_traced(ill) and np.asarray(ill):
             raise NeedsDouble
     else:
         # Wide data is sure to need a repair, and its covariances are held as rows already.
-        certain = regularizer is None and (from_rows or (traced and _lacks_rows(evidence, rows)))
+        certain = regularizer is None and (from_rows or (traced and _lacks_rows(evidence, whole)))
         params, faults, lost, notes = with_roots_on_need(
             run, stats, sources, axis_name, traced=traced, certain=certain
         )
@@ -154,7 +155,7 @@ def _never_needs_repair(
     """Whether a ridge keeps the estimate well-conditioned, whatever the rows hold.
 
     If a variance is at most r pooled ones, a ridge ρ leaves an inflation of at most 1 + r/ρ. For a
-    class among n rows of equal weight, r is at most n.
+    class among n rows of equal weight, r is at most n. `rows` are all those of the fit, if at hand.
     """
     kind, ridge = kind_of(evidence.kind), known_ridge(regularizer)
     if not kind.plain or evidence.route is not None or not ridge > 0:

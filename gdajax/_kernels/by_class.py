@@ -71,12 +71,12 @@ def add_by_class(tuning: Tuning, totals: Array, values: Array, labels: Array) ->
     """Totals `(K, ...)` with the sums `(n, ...)` of some blocks added. One total takes them all."""
     if len(totals) == 1:
         return totals + values.sum(0, keepdims=True)
+    if len(totals) <= tuning.one_hot_classes:
+        members = indicators(labels, len(totals)).astype(values.dtype)
+        return totals + einsum("kn,n...->k...", members, values)
     if len(totals) * values.size <= FEW_MASKED:
         return totals + _masked_sums(values, labels, len(totals))
-    if len(totals) > tuning.one_hot_classes:
-        return totals.at[labels].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-    members = indicators(labels, len(totals)).astype(values.dtype)
-    return totals + einsum("kn,n...->k...", members, values)
+    return totals.at[labels].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def sum_by_class(

@@ -103,7 +103,7 @@ class _Group:
         """For each batch and size: that size, the replications' numbers, and what the methods gave.
 
         Compilation starts at once. A replication has the same place in the same batch on any
-        devices, so they change no digit.
+        devices.
         """
         truth, place = self.design.truth, (self.batch, self.devices)
         by_size: dict[int, dict[str, Batched]] = {}

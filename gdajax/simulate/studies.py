@@ -54,7 +54,7 @@ def study(
         num_classes: K, for a sampling function. By default it is read from a pilot sample.
         batch_size: the replications that a device works on at once; by default, as many as stay
             in cache. It changes no data, and the metrics by rounding at most.
-        devices: where to run; by default, every local device. They change nothing in the result.
+        devices: where to run; by default, every local device. They change no data.
         progress: whether to show a bar, once the study has run for a second.
 
     Warns:

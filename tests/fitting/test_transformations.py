@@ -100,7 +100,7 @@ def test_vmap_equals_a_loop(kind):
 
 
 @over_kinds([QDA, LDA, NAIVE_BAYES])
-def test_new_values_and_row_counts_trace_nothing_and_a_new_width_does(kind, caplog):
+def test_new_values_and_near_row_counts_trace_nothing_and_far_ones_do(kind, caplog):
     def traces(x, y, weights):
         caplog.clear()
         with jax.log_compiles():
@@ -112,7 +112,7 @@ def test_new_values_and_row_counts_trace_nothing_and_a_new_width_does(kind, capl
     traces(*first)
     assert traces(*second) == 0
     assert traces(*(np.r_[array, array[:1]] for array in second)) == 0
-    assert traces(np.c_[second[0], second[0][::-1, 0]], *second[1:]) > 0
+    assert traces(*(np.concatenate([array] * 30) for array in second)) > 0
 
 
 @over_kinds()

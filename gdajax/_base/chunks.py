@@ -33,12 +33,12 @@ def spans(total: int, size: int) -> Iterator[tuple[slice, int]]:
         yield slice(first, first + size), start - first
 
 
-def one_ahead(results: Iterable[T]) -> Iterator[T]:
-    """The same results, each once the next is under way, so that few chunks are in memory."""
+def running_ahead(results: Iterable[T], lead: int = 1) -> Iterator[T]:
+    """The same results, each once `lead` later ones are under way, so that few are in memory."""
     waiting: list[T] = []
     for result in results:
         waiting.append(result)
-        if len(waiting) > 1:
+        if len(waiting) > lead:
             yield waiting.pop(0) if is_traced(waiting) else jax.block_until_ready(waiting.pop(0))
     yield from waiting
 
@@ -46,7 +46,7 @@ def one_ahead(results: Iterable[T]) -> Iterator[T]:
 def map_to_host(function: Callable[[Any], Array], rows: NDArray[Any], size: int) -> NDArray[Any]:
     """A function of each row, called on up to `size` at a time, as a new host array."""
     starts = range(0, len(rows), size)
-    parts = one_ahead(function(rows[start : start + size]) for start in starts)
+    parts = running_ahead(function(rows[start : start + size]) for start in starts)
     for start, part in zip(starts, map(np.asarray, parts), strict=True):
         if start == 0:
             results = np.empty((len(rows), *part.shape[1:]), part.dtype)

@@ -215,9 +215,8 @@ class FullFactor(Factor):
         return self.support.extend((invert_lower(self._triangle() + dropped) - dropped).mT).mT
 
     def log_det(self) -> Array:
-        return -2 * jnp.log(jnp.where(self.support.kept[None], diagonals(self.whitening), 1)).sum(
-            -1
-        )
+        kept = jnp.where(self.support.kept[None], diagonals(self.whitening), 1)
+        return -2 * jnp.log(kept).sum(-1)
 
     def whiten(self, vectors: Array) -> Array:
         return matmul(vectors, self._triangle().mT)

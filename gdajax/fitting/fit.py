@@ -8,7 +8,7 @@ from jax import lax
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
-from gdajax._base.chunks import one_ahead
+from gdajax._base.chunks import running_ahead
 from gdajax._base.rows import Rows
 from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fourth_moments import fourth_moments
@@ -87,7 +87,7 @@ def fit_rows(
     if needs_rows(regularizer):
         options = structure_of(kind).correlated, unbiased
         parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
-        fourth = functools.reduce(jnp.add, one_ahead(parts))
+        fourth = functools.reduce(jnp.add, running_ahead(parts))
         fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
     evidence = Evidence(stats, kind, fourth, route)
     return estimate_from(

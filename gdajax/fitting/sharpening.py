@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._base.chunks import one_ahead
+from gdajax._base.chunks import running_ahead
 from gdajax._base.faults import on_need
 from gdajax._base.programs import jit, jit_with
 from gdajax._base.pytree import pytree, static
@@ -102,7 +102,7 @@ def source_of(
     if rows.may_retry:
         raise NeedsDouble
     chunks = rows.chunks(least_chunk_bytes(rows, stats.kind, stats.shared))
-    parts = one_ahead(_tally(stats, chunk, axis_name) for chunk in chunks)
+    parts = running_ahead(_tally(stats, chunk, axis_name) for chunk in chunks)
     return Source(None, functools.reduce(lambda a, b: (a[0], _joined(a[1], b[1])), parts))
 
 

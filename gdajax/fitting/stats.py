@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from gdajax._base.arrays import Data, float_type
 from gdajax._base.checks import check_flag, check_memory
-from gdajax._base.chunks import one_ahead
+from gdajax._base.chunks import running_ahead
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.programs import is_eager, is_traced, jit, jit_with
@@ -161,7 +161,7 @@ def summarize_rows(
     )
     chunks = rows.chunks(least_chunk_bytes(rows, kind, shared))
     parts = (_summarize_chunk(chunk, kind, shared, axis_name) for chunk in chunks)
-    total: Stats = functools.reduce(_merge, one_ahead(parts))
+    total: Stats = functools.reduce(_merge, running_ahead(parts))
     if isinstance(rows.x, np.ndarray) and loses_digits(rows.x, rows.dtype) and not is_traced(total):
         check_digits(total, rows)
     return total

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gdajax._base.arrays import AnyArray, Data, as_array, borrow, float_type, is_read_late, on_host
-from gdajax._base.chunks import COPIED_BYTES, chunk_length, hand_over, one_ahead, spans
+from gdajax._base.chunks import COPIED_BYTES, chunk_length, hand_over, running_ahead, spans
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
 from gdajax._base.padding import map_padded
@@ -143,7 +143,7 @@ def _evaluate_rows(
     flat = rows.reshape(total, width)
     masks = None if masks is None else np.asarray(masks).reshape(total, width)
     parts = (run(flat[at], None if masks is None else masks[at]) for at, _ in spans(total, size))
-    joined: Array = _join(list(one_ahead(parts)), rows.shape[:-1])
+    joined: Array = _join(list(running_ahead(parts)), rows.shape[:-1])
     return finished(joined)
 
 
@@ -162,7 +162,7 @@ def _marginal(model: Model, observed: Array) -> Model:
 def _evaluate(
     model: Model, x: Array, mask: Array | None, extra: Any, prepare: Prepare, centred: bool
 ) -> Array:
-    dtype = jnp.promote_types(float_type(x), model.origin.high.dtype)
+    dtype = model.origin.working_type(x)
     model = jax.tree.map(lambda leaf: leaf.astype(dtype), model)
     shape, width = x.shape[:-1], x.shape[-1]
     per_row = mask is not None and mask.ndim > 1

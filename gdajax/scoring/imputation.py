@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import AnyArray, Data, as_array, float_type, on_host
+from gdajax._base.arrays import AnyArray, Data, as_array, on_host
 from gdajax._base.checks import check_class_prior, first_index
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
@@ -62,7 +62,7 @@ def _conditional_mean(
 
 @jit_with(4)
 def _impute(model: Model, x: Array, y: Array | None, prior: Array | None, centred: bool) -> Array:
-    dtype = jnp.promote_types(float_type(x), model.origin.high.dtype)
+    dtype = model.origin.working_type(x)
     model = jax.tree.map(lambda leaf: leaf.astype(dtype), model)
     cost = model.scoring_cost() + sum(leaf.size for leaf in jax.tree.leaves(model))
 

@@ -1,7 +1,6 @@
 """The order of a study's work: sizes in groups, replications in batches, and rare fits last."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from gdajax._base.chunks import running_ahead
 from gdajax._kernels.batches import batch_size_for
 from gdajax.fitting.methods import Method
 from gdajax.models import Model
@@ -125,7 +125,7 @@ class _Group:
                     items = rows, rows, test, (keys.fit, keys.metric)
                     yield size, own, {name: method(items) for name, method in functions.items()}
 
-        return map(_collected, _queued(calls()))
+        return map(_collected, running_ahead(calls(), IN_FLIGHT))
 
     def outcomes(self, advance: Callable[[int], Any]) -> dict[tuple[int, str], Outcome]:
         """Every method at every size, first without rare paths, and then with them where needed."""
@@ -160,16 +160,6 @@ class _Group:
 def _collected(call: Any) -> Any:
     size, numbers, outcomes = call
     return size, numbers, jax.tree.map(lambda leaf: np.asarray(leaf)[: len(numbers)], outcomes)
-
-
-def _queued(calls: Iterator[Any]) -> Iterator[Any]:
-    """The same calls, each once a few later ones are under way."""
-    queue: deque[Any] = deque()
-    for call in calls:
-        queue.append(call)
-        if len(queue) > IN_FLIGHT:
-            yield queue.popleft()
-    yield from queue
 
 
 def run(design: Design, advance: Callable[[int], Any]) -> Outcome:

@@ -32,13 +32,17 @@ def takes_weights(method: Method) -> bool:
     return "weights" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def bound_weights(method: Method, num_rows: int) -> AnyArray | None:
-    """The weights that `partial` or a default gives the function, which a keyword would replace."""
-    bound = method.keywords.get("weights") if isinstance(method, functools.partial) else None
-    parameter = parameters_of(method).get("weights")
+def bound_option(method: Method, name: str) -> Any:
+    """The value that `partial` or a default gives a keyword, which a call replaces; or None."""
+    parameter = parameters_of(method).get(name)
     if parameter is not None and parameter.default is not parameter.empty:
-        bound = parameter.default
-    if bound is None:
+        return parameter.default
+    return method.keywords.get(name) if isinstance(method, functools.partial) else None
+
+
+def bound_weights(method: Method, num_rows: int) -> AnyArray | None:
+    """The `bound_option` weights, checked."""
+    if (bound := bound_option(method, "weights")) is None:
         return None
     weights = as_array(bound, "weights")
     if weights.shape not in ((), (num_rows,)):
@@ -50,13 +54,13 @@ def bound_weights(method: Method, num_rows: int) -> AnyArray | None:
 
 
 def check_weights_count(
-    method: Method, key: Array, x: Data, y: Data, num_classes: int, weights: Data
+    method: Method, key: Array, x: Data, y: Data, num_classes: int, weights: Data, **options: Any
 ) -> None:
     """Raise if a function that works under `jit` accepts `weights` and then ignores them."""
 
     def weighted(weights: Array) -> Any:
         with postponing():
-            return call(method, key, x, y, num_classes, weights=weights)
+            return call(method, key, x, y, num_classes, weights=weights, **options)
 
     if not _reads(jax.make_jaxpr(weighted)(weights).jaxpr, 0):
         raise TypeError(

@@ -8,16 +8,10 @@ from sklearn.preprocessing import LabelEncoder
 from sklearn.utils import check_consistent_length, column_or_1d
 
 from gdajax._base.frames import by_class
+from gdajax._base.groups import is_missing
 
 # Integer labels that span fewer values than this are counted, which is far quicker than sorting.
 COUNTED_SPAN = 2**16
-
-
-def _is_missing(label: Any) -> bool:
-    try:
-        return label is None or bool(label != label)
-    except TypeError:  # pandas.NA is neither equal nor unequal to itself.
-        return True
 
 
 def as_labels(y: Any) -> Any:
@@ -30,7 +24,7 @@ def as_labels(y: Any) -> Any:
     if (
         np.ma.isMaskedArray(y)
         and np.ma.is_masked(y)
-        or (given.dtype.kind in "OmM" and any(map(_is_missing, set(given.ravel().tolist()))))
+        or (given.dtype.kind in "OmM" and any(map(is_missing, set(given.ravel().tolist()))))
     ):
         raise ValueError(
             "y has missing labels, such as None, NaN or masked ones. Leave those rows out."

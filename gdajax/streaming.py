@@ -1,4 +1,4 @@
-"""Running statistics: `Stats` that take in batches, forget old rows and gain classes.
+"""Running statistics: `Stats` that take in batches, forget or remove rows, and gain classes.
 
 All but `grow` keep the shapes of `Stats`, so these can be the carry of a `scan` or part of a
 training state. `estimate` turns them into a model at any time.
@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
-from gdajax._base.arrays import AnyArray, Data, borrow, float_type
-from gdajax._base.checks import SHARE, check_count, check_flag
-from gdajax._base.frames import column_names
+from gdajax._base.arrays import AnyArray, Data, float_type
+from gdajax._base.checks import SHARE, check_class_number, check_count, check_flag
 from gdajax._base.origin import Origin
 from gdajax._base.programs import jit, jit_with
-from gdajax._kernels.arithmetic import divide
+from gdajax._kernels.arithmetic import divide, nan_if
+from gdajax.fitting.removal import subtract
 from gdajax.fitting.stats import Stats, check_stats, merge, summarize
 from gdajax.kinds import KindLike, structure_of
 
-__all__ = ["empty", "forget", "grow", "update"]
+__all__ = ["empty", "forget", "grow", "remove", "remove_class", "subtract", "update"]
 
 
 def empty(
@@ -108,20 +108,76 @@ def update(
         [[2.0]]
     """
     check_stats(stats, "update")
-    (num_classes, width), order = stats.offsets.shape, stats.origin.column_order(column_names(x))
-    rows = borrow(x, "x")
-    if rows.shape[1:] != (width,):
-        raise ValueError(f"x must have shape (n, {width}), not {rows.shape}.")
-    batch = summarize(
-        x if order is None else rows[:, np.array(order)],
+    batch = _summarize_like(stats, x, y, weights, axis_name)
+    return merge(stats if retention is None else forget(stats, retention), batch)
+
+
+def _summarize_like(
+    stats: Stats, x: Data, y: Data, weights: Data | None, axis_name: Hashable | None
+) -> Stats:
+    return summarize(
+        stats.origin.in_order(x),
         y,
-        num_classes=num_classes,
+        num_classes=len(stats.offsets),
         covariance=stats.kind,
         shared=stats.shared,
         weights=weights,
         axis_name=axis_name,
     )
-    return merge(stats if retention is None else forget(stats, retention), batch)
+
+
+def remove(
+    stats: Stats,
+    x: Data,
+    y: Data,
+    *,
+    weights: Data | None = None,
+    axis_name: Hashable | None = None,
+) -> Stats:
+    """The statistics without these rows, which were added with these labels and weights.
+
+    It is `subtract` of their statistics. So it raises, or gives NaN under a transformation, if the
+    rest cannot be had accurately. A class that loses all its rows is exactly empty. The arguments
+    are those of `summarize`.
+
+    Example:
+        >>> stats = remove(summarize([[0.0], [2.0], [7.0]], [0, 0, 1]), [[2.0], [7.0]], [0, 1])
+        >>> stats.counts.tolist(), stats.means[0].tolist()
+        ([1.0, 0.0], [0.0])
+    """
+    check_stats(stats, "remove")
+    return subtract(stats, _summarize_like(stats, x, y, weights, axis_name))
+
+
+def remove_class(stats: Stats, k: ArrayLike) -> Stats:
+    """The statistics with no rows in class k. The others keep their numbers, and every digit.
+
+    The class gets probability 0 until it has rows again. Shared statistics are refused.
+
+    Example:
+        >>> remove_class(summarize([[0.0], [2.0], [7.0]], [0, 0, 1]), 0).counts.tolist()
+        [0.0, 1.0]
+    """
+    check_stats(stats, "remove_class")
+    if stats.shared:
+        raise ValueError(
+            "remove_class cannot take one class's scatter out of shared statistics, which hold "
+            "only the pooled one. Pass the class's rows to remove, or its statistics to subtract."
+        )
+    return _remove_class(stats, check_class_number(k, len(stats.offsets), "k"))
+
+
+@jit
+def _remove_class(stats: Stats, k: Array) -> Stats:
+    kept = jnp.arange(len(stats.offsets), dtype=np.int32) != k
+    factors = nan_if(kept.all(), kept.astype(stats.offsets.dtype))
+    return replace(
+        stats,
+        count_parts=stats.count_parts * factors[None],
+        mean_weight=stats.mean_weight * factors,
+        offsets=stats.offsets * factors[:, None],
+        covariance=stats.covariance.scaled(factors),
+    )
 
 
 def grow(stats: Stats, num_classes: int, *, positions: Data | None = None) -> Stats:

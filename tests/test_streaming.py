@@ -5,7 +5,16 @@ import pytest
 
 import gdajax as gda
 from gdajax import streaming
-from tests.support import LDA, QDA, SPHERICAL_QDA, close, over_kinds, random_data
+from tests.support import (
+    KINDS,
+    LDA,
+    NAIVE_BAYES,
+    QDA,
+    SPHERICAL_QDA,
+    close,
+    over_kinds,
+    random_data,
+)
 
 
 def assert_same(actual, expected, atol=2e-5):
@@ -66,6 +75,102 @@ def test_timestamps_keep_their_digits_and_columns_are_matched_by_name():
     stats = streaming.update(stats, frame[list("dcba")], y)
     assert stats.origin.names == tuple("abcd")
     close(stats.covariance.entries, gda.summarize(x, y).covariance.entries, 2e-5)
+
+
+@over_kinds([*KINDS, {"covariance": gda.LowRank(1), "shared": True}])
+def test_removing_rows_equals_never_adding_them(kind):
+    x, y = random_data()
+    x[:, 0], x[:, 3] = x[:, 0] + 1.7e9, 0.1
+    w = np.random.default_rng(0).uniform(0.2, 2, 90)
+    whole = gda.summarize(x, y, weights=w, **kind)
+    # Class 0 loses some rows, class 1 all but one, and class 2 all.
+    out = np.where(y == 0, np.arange(90) % 3 == 0, np.arange(90) != np.argmax(y == 1))
+    rest = streaming.remove(whole, x[out], y[out], weights=w[out])
+    expected = gda.summarize(x, y, weights=w * ~out, num_classes=3, **kind)
+    close(rest.counts, expected.counts, 1e-5)
+    close(rest.mean_weight, expected.mean_weight, 1e-4)
+    # The last row of class 1 has a hundredth of its weight, so it loses two digits.
+    close(rest.offsets[:2] + rest.origin.minus(expected.origin), expected.offsets[:2], 1e-4)
+    close(rest.covariance.entries, expected.covariance.entries, 2e-5)
+    assert (np.asarray(rest.covariance.entries == 0) == (expected.covariance.entries == 0)).all()
+    assert not (rest.count_parts[:, 2].any() or rest.offsets[2].any() or rest.mean_weight[2])
+    assert not streaming.subtract(whole, whole).covariance.entries.any()
+
+
+@over_kinds([QDA, LDA])
+def test_a_window_slides_in_a_scan(kind, dtype):
+    x, y = random_data(n=600)
+    x = np.c_[x, x[:, 0] + x[:, 1]].astype(dtype)  # A singular matrix is no fault.
+
+    def step(stats, batches):
+        return streaming.remove(streaming.update(stats, *batches[0]), *batches[1]), None
+
+    xs, ys = x.reshape(60, 10, 5), y.reshape(60, 10)
+    start = gda.summarize(x[:60], y[:60], **kind)
+    stats, _ = jax.lax.scan(step, start, ((xs[6:], ys[6:]), (xs[:-6], ys[:-6])))
+    assert_same(stats, gda.summarize(x[-60:], y[-60:], **kind), 200 * np.finfo(dtype).eps)
+
+
+@over_kinds([QDA, LDA, NAIVE_BAYES])
+def test_a_removal_is_accurate_or_refused(kind):
+    x, y = random_data()
+    expected, refused = gda.summarize(x[1:], y[1:], **kind), []
+    for wild in 10.0 ** np.arange(9):
+        x[0, 2] = wild
+        whole = gda.summarize(x, y, **kind)
+        try:
+            assert_same(streaming.remove(whole, x[:1], y[:1]), expected, 3e-4)
+        except ValueError as error:
+            assert "cancels too many digits in column 2" in str(error)
+            refused.append(wild)
+    assert refused == list(10.0 ** np.arange(3, 9))
+    assert np.isnan(jax.jit(streaming.remove)(whole, x[:1], y[:1]).counts).all()
+
+
+@pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
+def test_a_class_that_is_left_short_of_rows_gives_the_same_model():
+    x, y = random_data(n=36, d=20)
+    rest = streaming.remove(gda.summarize(x, y), x[15:], y[15:])
+    models = gda.estimate(rest), gda.estimate(gda.summarize(x[:15], y[:15]))
+    close(*(gda.predict_proba(model, x) for model in models), 5e-4)
+
+
+def test_removals_that_cannot_be_right_are_named():
+    x, y = random_data()
+    x[:, 1] = x[:, 0] + 0.01 * x[:, 1]
+    stats, own = gda.summarize(x, y), x[y == 1]
+    for rows, message in [
+        (np.r_[own, own[:1]], "Class 1 has less weight"),
+        (own + 1, "would empty class 1 are not the ones"),
+        (own[:1] + [0, 0, 0, 30], "negative variance in column 3 of class 1"),
+        (own[:1] + [0, 0.5, 0, 0], "class 1 with a variance that is negative"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            streaming.remove(stats, rows, np.ones(len(rows), int))
+    # Each column keeps enough digits here, but the small difference of the first two does not.
+    x[0, :2] += 60
+    with pytest.raises(ValueError, match="lost in rounding"):
+        streaming.remove(gda.summarize(x, y), x[:1], y[:1])
+    x, y = random_data(n=30_000)
+    with pytest.raises(ValueError, match="Too little of class 0 would remain"):
+        streaming.remove(gda.summarize(x, y, **LDA), x[12:], y[12:])
+    with pytest.raises(ValueError, match="Cannot match"):
+        streaming.subtract(stats, streaming.empty(2, 4))
+
+
+@over_kinds([QDA, SPHERICAL_QDA])
+def test_a_removed_class_is_as_if_it_had_no_rows(kind):
+    x, y = random_data()
+    whole = gda.summarize(x, y, **kind)
+    rest = streaming.remove_class(whole, 1)
+    assert_same(rest, gda.summarize(x, y, weights=y != 1, **kind))
+    assert_same(streaming.update(rest, x, y, weights=y == 1), whole)
+    counts = jax.vmap(streaming.remove_class, (None, 0))(whole, np.array([1, 3])).counts
+    assert (counts[0] == rest.counts).all() and np.isnan(counts[1]).all()
+    with pytest.raises(ValueError, match=r"class number in 0\.\.2"):
+        streaming.remove_class(whole, 3)
+    with pytest.raises(ValueError, match="shared statistics"):
+        streaming.remove_class(streaming.empty(3, 4, shared=True), 1)
 
 
 def test_bad_input():

@@ -66,6 +66,15 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def check_class_number(value: Any, num_classes: int, name: str) -> Any:
+    """One class number as an array. Its range is checked only if it can be read."""
+    number = as_array(value, name)
+    wrong = number.ndim or number.dtype.kind not in "iu"
+    if wrong or (on_host(number) and not 0 <= np.asarray(number) < num_classes):
+        raise ValueError(f"{name} must be a class number in 0..{num_classes - 1}, not {value!r}.")
+    return number
+
+
 def check_representable(sizes: Any, name: str, dtype: np.dtype[Any]) -> None:
     """Raise if a finite host value other than 0 would become 0 or infinite in the working type."""
     sizes, limits = np.abs(np.asarray(sizes, np.float64)).ravel(), np.finfo(dtype)

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpy.typing import NDArray
 
-from gdajax._base.arrays import AnyArray, float_type
-from gdajax._base.frames import Names
+from gdajax._base.arrays import AnyArray, Data, borrow, float_type
+from gdajax._base.frames import Names, column_names
 from gdajax._base.programs import is_traced
 from gdajax._base.pytree import map_nodes, pytree, static
 
@@ -148,6 +148,13 @@ class Origin:
                 f"{unknown[:5]}, and {len(names) - len(set(names))} names repeat."
             )
         return [names.index(name) for name in self.names]
+
+    def in_order(self, x: Data) -> Data:
+        """Rows `(n, d)` of these columns; if they are named and in another order, rearranged."""
+        order, rows = self.column_order(column_names(x)), borrow(x, "x")
+        if rows.shape[1:] != self.high.shape:
+            raise ValueError(f"x must have shape (n, {len(self.high)}), not {rows.shape}.")
+        return x if order is None else rows[:, np.array(order)]
 
 
 def with_names(tree: T, names: Names) -> T:

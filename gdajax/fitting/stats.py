@@ -222,19 +222,25 @@ def merge(a: Stats, b: Stats) -> Stats:
         >>> merge(first, second).means.tolist()
         [[2.0], [7.0]]
     """
+    return _merge(*matched(a, b, "merge"))
+
+
+def matched(a: Stats, b: Stats, caller: str) -> tuple[Stats, Stats]:
+    """Both, with the column names that either has. Raise unless they are of one kind and shape."""
     for stats in a, b:
-        check_stats(stats, "merge")
+        check_stats(stats, caller)
+    verb = "merge" if caller == "merge" else "match"
     if (a.kind, a.shared, a.offsets.shape) != (b.kind, b.shared, b.offsets.shape):
         raise ValueError(
-            f"Cannot merge {a} with {b}. Give summarize the same num_classes, covariance and "
+            f"Cannot {verb} {a} with {b}. Give summarize the same num_classes, covariance and "
             "shared for every chunk."
         )
     if a.origin.names != b.origin.names:
         if a.origin.names and b.origin.names:
-            raise ValueError(f"Cannot merge the columns {a.origin.names} with {b.origin.names}.")
+            raise ValueError(f"Cannot {verb} the columns {a.origin.names} with {b.origin.names}.")
         names = a.origin.names or b.origin.names
         a, b = (replace(s, origin=replace(s.origin, names=names)) for s in (a, b))
-    return _merge(a, b)
+    return a, b
 
 
 @jit

@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from gdajax._base.arrays import Data, aligned, as_array, on_host
-from gdajax._base.checks import PROPER_SHARE, check_memory
+from gdajax._base.arrays import Data, aligned
+from gdajax._base.checks import PROPER_SHARE, check_class_number, check_memory
 from gdajax._base.faults import Faults
 from gdajax._base.frames import row_labels
 from gdajax._base.origin import Origin
@@ -53,16 +53,6 @@ def _check_dense(params: Params, what: str) -> None:
     check_memory(what, size, params.offsets.dtype, way_out)
 
 
-def _class_number(params: Params, value: Any, name: str) -> Any:
-    number = as_array(value, name)
-    wrong = number.ndim or number.dtype.kind not in "iu"
-    if wrong or (on_host(number) and not 0 <= np.asarray(number) < params.num_classes):
-        raise ValueError(
-            f"{name} must be a class number in 0..{params.num_classes - 1}, not {value!r}."
-        )
-    return number
-
-
 def _of_class(params: Params, k: Array) -> Array:
     """The mean of class k; NaN if a traced k is out of range."""
     return params.offsets.at[k].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
@@ -84,7 +74,8 @@ def boundary(params: Params, a: ArrayLike, b: ArrayLike) -> Boundary:
         [[[0.0]], [2.0], -2.0]
     """
     _check_dense(params, "A boundary")
-    return _boundary(params, _class_number(params, a, "a"), _class_number(params, b, "b"))
+    count = params.num_classes
+    return _boundary(params, check_class_number(a, count, "a"), check_class_number(b, count, "b"))
 
 
 @jit
@@ -113,7 +104,7 @@ def whiten(params: Params, x: Data, k: ArrayLike | None = None) -> Float[Array, 
     check_model(params, Params)
     if k is None and not params.shared:
         raise ValueError("Each class has its own covariance, so whiten needs the class k.")
-    number = None if k is None else _class_number(params, k, "k")
+    number = None if k is None else check_class_number(k, params.num_classes, "k")
     return evaluate(_whitener, params, x, extra=number)
 
 

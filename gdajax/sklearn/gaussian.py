@@ -13,7 +13,6 @@ from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
 from gdajax._base.programs import jit
 from gdajax._base.rows import Rows
-from gdajax._kernels.arithmetic import log, matmul
 from gdajax.em import fit_incomplete
 from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fit import fit
@@ -25,6 +24,7 @@ from gdajax.kinds.plain import is_wide
 from gdajax.models import Params
 from gdajax.scoring.fisher import fisher_basis, project
 from gdajax.scoring.imputation import impute
+from gdajax.scoring.linear import linear_form
 from gdajax.sklearn._base import RULED_OUT, StreamingClassifier, as_attribute
 from gdajax.sklearn._batches import Batch
 
@@ -36,19 +36,10 @@ def _pooled(params: Params) -> Params:
 
 @jit
 def _linear_form(params: Params) -> tuple[Array, Array, Array]:
-    """Slopes `(K, d)`, intercepts `(K,)`, and the scores' mean under the prior, a constant.
-
-    With two classes, the slopes and the intercept are those of the log-odds alone.
-    """
-    prior, possible = params.class_prior, params.class_prior > 0
-    centre = matmul(prior, params.offsets)[None]
-    slopes = params.factor.solve((params.offsets - centre)[None])[0]
-    middles = params.origin.place((params.offsets + centre) / 2)
-    at_centre = log(prior) - (slopes * (params.offsets - centre)).sum(-1) / 2
-    level = matmul(prior, jnp.where(possible, at_centre, 0))
+    """`linear_form` as scikit-learn has it: finite, and with two classes, of the log-odds alone."""
+    (slopes, intercepts), level = linear_form(params)
     # The best score is never under the mean, so a constant below that is never chosen.
-    intercepts = jnp.where(possible, log(prior) - (slopes * middles).sum(-1), level - RULED_OUT)
-    slopes = jnp.where(possible[:, None], slopes, 0)
+    intercepts = jnp.where(params.class_prior > 0, intercepts, level - RULED_OUT)
     if len(slopes) == 2:
         return slopes[1:] - slopes[:1], intercepts[1:] - intercepts[:1], level
     return slopes, intercepts, level

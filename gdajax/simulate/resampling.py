@@ -1,6 +1,7 @@
 """Many data sets at once: given ones, bootstrap resamples and relabellings."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gdajax._base.arrays import Data, as_array, float_type
+from gdajax._base.arrays import AnyArray, Data, as_array, borrow, float_type, on_host
 from gdajax._base.checks import PROPER_SHARE, check_count, check_flag
 from gdajax._base.faults import any_set, postponing
+from gdajax._base.groups import number_groups
 from gdajax._base.programs import SMALL, is_eager, jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
@@ -96,7 +98,14 @@ class Bootstrap(NamedTuple):
 
 
 def _labelled(x: Data, y: Data, num_classes: int | None) -> Rows:
-    rows = Rows.of(x, y, None, num_classes)
+    """The labels, checked. Only the statistic reads x, so the rows stand for its size alone."""
+    shape, labels = borrow(x, "x").shape, np.shape(y)
+    if not shape or 0 in shape[1:] or shape[:1] != labels[:1]:
+        raise ValueError(
+            f"x must have the shape (n, ...) and y the shape (n,), not {shape} and {labels}."
+        )
+    cells = np.broadcast_to(False, (shape[0], math.prod(shape[1:])))
+    rows = Rows.of(cells, y, None, num_classes)
     if rows.y.ndim != 1 or rows.weights is not None:
         raise ValueError("Resampling needs one or more rows, and labels y of shape (n,).")
     return rows
@@ -138,7 +147,7 @@ def bootstrap(
         statistic: a function `(x, y, weights=...)` that works under `jit` and returns any pytree,
             such as `fit`. As in `study`, it may take `key` first, and `num_classes`.
             Weights that are bound to it are multiplied by the resample's.
-        x: rows `(n, d)`.
+        x: rows `(n, ...)`, of any shape that the statistic takes.
         y: labels `(n,)`.
         replications: the number of resamples.
         stratified: whether to draw within each class. Otherwise a small class may get no rows.
@@ -191,6 +200,8 @@ def permutation_test(
     replications: int = 999,
     alternative: Literal["greater", "less", "two-sided"] = "greater",
     num_classes: int | None = None,
+    blocks: Data | None = None,
+    correction: Literal["max"] | None = None,
 ) -> PermutationTest:
     """Compare a statistic with its values under shuffled labels.
 
@@ -198,15 +209,33 @@ def permutation_test(
         key: a random key.
         statistic: a function `(x, y)` that works under `jit` and returns an array. As in `study`,
             it may take `key` first, and `num_classes`. Each entry gets its own p-value.
-        x: rows `(n, d)`.
+        x: rows `(n, ...)`, of any shape that the statistic takes.
         y: labels `(n,)`.
         replications: the number of shuffles.
         alternative: which values count against independence; `"less"` for an error rate.
         num_classes: K. It is needed when the labels are traced.
+        blocks: a label of any type for each row, such as its run or subject; an integer if it is
+            traced. Labels are then shuffled only within each block.
+        correction: with `"max"`, each entry is compared with the most extreme entry of each
+            shuffle. If the labels are independent of the rows, the chance that any p-value is at
+            most α is then at most α. The entries should be on one scale.
+
+    Example:
+        >>> def gaps(x, y):
+        ...     return jnp.tensordot(2.0 * y - 1, x, 1)
+        >>> y, runs = np.arange(40) % 2, np.arange(40) // 10
+        >>> x = np.random.default_rng(0).normal(size=(40, 2, 3))
+        >>> x[:, 1, 2] += 3 * y
+        >>> test = permutation_test(jax.random.key(0), gaps, x, y, blocks=runs, correction="max")
+        >>> np.argwhere(test.p_value < 0.01).tolist()
+        [[1, 2]]
     """
     rows, count = _labelled(x, y, num_classes), check_count(replications, "replications")
     if alternative not in ("greater", "less", "two-sided"):
         raise ValueError(f"alternative is 'greater', 'less' or 'two-sided', not {alternative!r}.")
+    if correction not in (None, "max"):
+        raise ValueError(f"correction is None or 'max', not {correction!r}.")
+    numbers = None if blocks is None else _block_numbers(blocks, rows.y)
     draw_key, own_key = jax.random.split(key)
 
     def labelled(key: Array, labels: Data) -> Array:
@@ -216,7 +245,7 @@ def permutation_test(
     def shuffled(key: Array, moves: Array) -> Array:
         first, second = jax.random.split(key)
         labels = class_numbers(rows.y, rows.num_classes)
-        labels = jnp.where(moves, jax.random.permutation(first, labels), labels)
+        labels = jnp.where(moves, _shuffle(first, labels, numbers), labels)
         return labelled(jax.lax.select(moves, second, own_key), labels)
 
     # The plain call can name a bad row. The data also goes through the program that the shuffles
@@ -225,12 +254,37 @@ def permutation_test(
     values = _replicated(
         shuffled, rows, jnp.concatenate([own_key[None], keys]), jnp.arange(count + 1) > 0
     )
-    return PermutationTest(observed, _p_value(values, alternative), values[1:])
+    return PermutationTest(observed, _p_value(values, alternative, correction), values[1:])
 
 
-@jit_with(1)
-def _p_value(values: Array, alternative: str) -> Array:
-    """The rank of the first value among them all."""
+def _block_numbers(blocks: Data, y: AnyArray) -> AnyArray:
+    numbers = number_groups(blocks, len(y), "blocks").numbers
+    if on_host(numbers) and on_host(y):
+        labels, examples = np.asarray(y), np.zeros(len(y), y.dtype)
+        examples[numbers] = labels
+        if (labels == examples[numbers]).all():
+            raise ValueError(
+                "No block holds more than one class, so a shuffle within blocks changes nothing. "
+                "If labels belong to whole blocks, test one row for each block, without blocks."
+            )
+    return numbers
+
+
+def _shuffle(key: Array, labels: AnyArray, blocks: AnyArray | None) -> Array:
+    """The labels in a random order, in which each stays in its block."""
+    if blocks is None:
+        return jax.random.permutation(key, labels)
+    # Sorted by block, once at random and once as given, the rows of a block take the same places.
+    parts: Any = blocks, jax.random.bits(key, labels.shape, jnp.uint32), labels
+    drawn = jax.lax.sort(parts, num_keys=2)
+    xp: Any = np if isinstance(blocks, np.ndarray) else jnp
+    moved: Array = drawn[2][xp.argsort(xp.argsort(blocks, stable=True))]
+    return moved
+
+
+@jit_with(1, 2)
+def _p_value(values: Array, alternative: str, correction: str | None) -> Array:
+    """The rank of the first value among them all, or among the extremes of each."""
     observed, null = values[0], values[1:]
     # A shuffle that ties with the data must count, though its sums were rounded in another order.
     # But a statistic may vary in its last digits alone, as Wilks' lambda does in a large sample.
@@ -239,9 +293,13 @@ def _p_value(values: Array, alternative: str) -> Array:
         for value in (observed, null - observed[None])
     )
     slack = jnp.minimum(100 * jnp.finfo(observed.dtype).eps * size, 1e-3 * gaps.mean(0))
+    highs = lows = null
+    if correction:
+        entries = tuple(range(1, null.ndim))
+        highs, lows = (most(null, entries, keepdims=True) for most in (jnp.nanmax, jnp.nanmin))
     greater, less = (
         (1 + extreme.sum(0, dtype=observed.dtype)) / (1 + len(null))
-        for extreme in (null >= (observed - slack)[None], null <= (observed + slack)[None])
+        for extreme in (highs >= (observed - slack)[None], lows <= (observed + slack)[None])
     )
     both = jnp.minimum(2 * jnp.minimum(greater, less), 1)
     chosen = {"greater": greater, "less": less, "two-sided": both}[alternative]

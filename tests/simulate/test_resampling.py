@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import jax
@@ -78,6 +79,47 @@ def test_permutation_p_values_equal_an_exact_enumeration():
     assert greater[2] == 1 and np.isnan(greater[3])
 
 
+def test_blocks_and_the_maximum_equal_an_exact_enumeration():
+    y, blocks = np.array([0, 1, 1, 0, 0, 1, 1, 0, 1]), np.array(list("abababcbc"))
+    x = np.random.default_rng(0).normal(size=(9, 2, 3)) + y[:, None, None] * np.eye(2, 3)
+    x[:, 1, 2] = np.nan
+    members = blocks[:, None] == np.unique(blocks)
+    every = np.array(list(itertools.product([0, 1], repeat=9)))
+    null = np.tensordot(every[(every @ members == y @ members).all(1)], x, 1).reshape(-1, 6)[:, :5]
+    observed = np.tensordot(y, x, 1).ravel()[:5]
+
+    def totals(x, y):
+        return (y[:, None, None] * x).sum(0)
+
+    test = partial(permutation_test, KEY, totals, x, y, replications=9999)
+    plain = test(blocks=blocks)
+    close(plain.p_value.ravel()[:5], (null >= observed - 1e-9).mean(0), 0.015)
+    assert len(np.unique(plain.null[:, 0, 0].round(4))) == len(null) == 18
+    greater = (null.max(1)[:, None] >= observed - 1e-9).mean(0)
+    less = (null.min(1)[:, None] <= observed + 1e-9).mean(0)
+    both = np.minimum(1, 2 * np.minimum(greater, less))
+    for alternative, exact in ("greater", greater), ("less", less), ("two-sided", both):
+        found = test(blocks=blocks, correction="max", alternative=alternative).p_value.ravel()
+        close(found[:5], exact, 0.02)
+        assert np.isnan(found[5])
+    traced = jax.jit(lambda blocks: test(blocks=blocks))(7 * members.argmax(1))
+    close(traced.null[:, 0], plain.null[:, 0], 1e-5)
+
+
+def test_plain_shuffles_follow_from_the_key_alone():
+    keys = jax.random.split(jax.random.split(KEY)[0], 3)
+    expected = [jax.random.permutation(jax.random.split(key)[0], Y) for key in keys]
+    close(permutation_test(KEY, lambda x, y: y, X[:, 0], Y, replications=3).null, expected, 0)
+
+
+def test_the_bootstrap_takes_rows_of_any_shape():
+    def totals(x, y, weights):
+        return jnp.tensordot(weights.astype(float), x, 1).ravel()
+
+    draws = [bootstrap(KEY, totals, x, Y, replications=4).draws for x in (X, X[:, None])]
+    close(*draws, 1e-4)
+
+
 def test_a_statistic_that_varies_in_its_last_digits_keeps_its_p_value():
     # This is Wilks' lambda for one column, which lies within 2e-5 of 1.
     count, y = 400_000, np.arange(400_000) % 2
@@ -87,7 +129,7 @@ def test_a_statistic_that_varies_in_its_last_digits_keeps_its_p_value():
     observed = 1 - np.corrcoef(x[:, 0], y)[0, 1] ** 2
     null = stats.beta(count / 2 - 1, 0.5).ppf((np.arange(9999) + 0.5) / 9999)
     exact = stats.ttest_ind(x[y == 0, 0], x[y == 1, 0]).pvalue
-    close(_p_value(np.float32(np.r_[observed, null]), "less"), exact, 0.001)
+    close(_p_value(np.float32(np.r_[observed, null]), "less", None), exact, 0.001)
 
 
 def test_the_bootstrap_keeps_bound_weights_and_refuses_to_have_its_own_ignored():
@@ -114,3 +156,12 @@ def test_bad_input_is_named():
         )
     with pytest.raises(ValueError, match="alternative is"):
         permutation_test(KEY, gda.fit, X, Y, alternative="larger")
+    for options, message in [
+        ({"correction": "holm"}, "correction is"),
+        ({"blocks": Y}, "No block holds more than one class"),
+        ({"blocks": Y[1:]}, "blocks must hold one label for each row"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            permutation_test(KEY, gda.fit, X, Y, **options)
+    with pytest.raises(ValueError, match=r"not \(119, 1, 3\) and \(120,\)"):
+        permutation_test(KEY, gda.fit, X[1:, None], Y)

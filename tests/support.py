@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+import gdajax as gda
 from experiments.data import REFERENCE, load_reference
 from gdajax._kernels.split import splitting_pays
 
@@ -91,6 +93,14 @@ def gaussian_log_joint(prior, means, covariances, x):
 
 def gaussian_posterior(prior, means, covariances, x):
     return special.softmax(gaussian_log_joint(prior, means, covariances, x), -1)
+
+
+def in_subspace(params, x):
+    """Whether the distances of all these rows are what they would be with no column checked."""
+    support = params.factor.support
+    unchecked = replace(support, tolerance=jnp.full_like(support.tolerance, -1))
+    lenient = replace(params, factor=replace(params.factor, support=unchecked))
+    return np.array_equal(gda.mahalanobis_sq(params, x), gda.mahalanobis_sq(lenient, x))
 
 
 def check_lowering(function, *arguments, multiplies=True, precise=True):

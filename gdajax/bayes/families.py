@@ -42,7 +42,7 @@ class Family(ABC):
         return 1
 
     def scorer(self, params: Params, df: Array, spread: Array, *, relative: bool) -> Scorer:
-        """The predictive's log-densities."""
+        """The predictive's log-densities over the kept columns."""
         return student_scorer(params, df, spread, relative=relative)
 
     def scoring_cost(self, params: Params) -> int:
@@ -104,8 +104,7 @@ class OneForEachColumn(InverseGammas):
         def scores(x: Array) -> Array:
             squares = params.factor.whiten(x[None] - params.offsets[:, None]) ** 2
             terms = log_kernel(squares / spread[:, None, None], df[:, None, None], 1)
-            own = constants[None] + terms.sum(-1).T
-            return own if relative else own - 0.5 * params.gaussians.penalty(x)
+            return constants[None] + terms.sum(-1).T
 
         return scores
 

@@ -48,7 +48,9 @@ class Posterior(LocationScale):
         return 1 + 1 / self.mean_strength
 
     def scorer(self, *, relative: bool) -> Scorer:
-        return family_of(self.kind).scorer(self.params, self.df, self._spread(), relative=relative)
+        family, gaussians = family_of(self.kind), self.params.gaussians._replace(rows=self.counts)
+        scorer = family.scorer(self.params, self.df, self._spread(), relative=relative)
+        return scorer if relative else gaussians.penalised(scorer)
 
     def scoring_cost(self) -> int:
         return family_of(self.kind).scoring_cost(self.params)

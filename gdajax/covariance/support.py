@@ -71,22 +71,32 @@ class Support:
         sources = vectors[..., self.first_kept(len(combinations))]
         return jnp.where(kept, vectors, matmul(sources, combinations))
 
-    def departs(self, displacements: Float[Array, "n d"]) -> Bool[Array, " n"]:
-        """Whether each displacement leaves the subspace by more than rounding."""
-        displacements, support = lax.stop_gradient((displacements, self))
+    def departures(
+        self, displacements: Float[Array, "n d"], unit: Float[Array, ""]
+    ) -> tuple[Bool[Array, " n"], Float[Array, " n"]]:
+        """Whether each displacement leaves the subspace by more than rounding, and how far.
+
+        That is the sum of the squared departures. A combination's is measured in its tolerance.
+        A constant column has no scale of its own, and is measured in `unit`.
+        """
+        displacements, unit, support = lax.stop_gradient((displacements, unit, self))
         checked = (~support.kept & (support.tolerance >= 0))[None]
         tolerance = support.tolerance[None]
 
-        def from_constants() -> Array:
-            return (checked & (jnp.abs(displacements) > tolerance)).any(-1)
+        def measured(errors: Array, allowed: Array, units: Array) -> tuple[Array, Array]:
+            departs = checked & (jnp.abs(errors) > allowed)
+            return departs.any(-1), (jnp.where(departs, errors / units, 0) ** 2).sum(-1)
+
+        def from_constants() -> tuple[Array, Array]:
+            return measured(displacements, tolerance, unit)
 
         if support.combinations is None:
             return from_constants()
         sizes = replace(support, combinations=jnp.abs(support.combinations))
 
-        def from_combinations() -> Array:
+        def from_combinations() -> tuple[Array, Array]:
             slack = singular_below(tolerance.dtype) ** 0.5 * sizes.extend(jnp.abs(displacements))
-            errors = jnp.abs(displacements - support.extend(displacements))
-            return jnp.any(checked & (errors > tolerance + slack), -1)
+            units = jnp.where(support.dependent[None], tolerance, unit)
+            return measured(displacements - support.extend(displacements), tolerance + slack, units)
 
         return branch(support.dependent, from_combinations, from_constants)

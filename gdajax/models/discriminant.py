@@ -28,8 +28,8 @@ from gdajax._kernels.distances import (
 from gdajax.covariance import Factor
 from gdajax.models.base import Model, normalise_prior
 
-OFF_SUBSPACE = 1e6
-"""What a point adds to its squared distances by leaving the subspace of the training rows."""
+UNRECORDED_ROWS = 1e6
+"""The n of `Gaussians.penalty` for parameters that are taken as known, such as posterior draws."""
 
 
 def discriminants(model: Model, class_prior: Array | None, relative: bool = True) -> Scorer:
@@ -64,6 +64,8 @@ class Gaussians(NamedTuple):
     means: Float[Array, "k d"]
     factor: Factor
     shared: bool
+    rows: Float[Array, " k"]
+    """The number of training rows in each class; 0 if they are not on record."""
 
     def log_densities(self, *, relative: bool) -> Scorer:
         """log p(x | k)."""
@@ -74,7 +76,7 @@ class Gaussians(NamedTuple):
         if relative:
             return lambda x: -0.5 * (distances(x) + log_dets[None])
         constants = log_dets + self.factor.support.size * math.log(2 * math.pi)
-        return lambda x: -0.5 * (distances(x) + constants[None] + self.penalty(x))
+        return self.penalised(lambda x: -0.5 * (distances(x) + constants[None]))
 
     def distances(self, *, relative: bool = False) -> Scorer:
         """D_k²(x). With one Σ, its relative form is linear: μ_kᵀΣ⁻¹μ_k − 2·xᵀΣ⁻¹μ_k."""
@@ -98,9 +100,22 @@ class Gaussians(NamedTuple):
         return log_dets - lax.stop_gradient(log_dets.min()) if relative else log_dets
 
     def penalty(self, x: Float[Array, "n d"]) -> Float[Array, "n 1"]:
-        """What rows add to every squared distance for leaving the subspace of the kept columns."""
-        departs = self.factor.support.departs(x - self.means[:1])
-        return OFF_SUBSPACE * departs[:, None].astype(x.dtype)
+        """What rows add to every squared distance for leaving the subspace of the kept columns.
+
+        That is 2·log(n + 1)·(1 + z²) for a departure of size z, and has no gradient. The n training
+        rows show only that departures have a chance of about 1/(n + 1), which is the first term.
+        By the second, a departure of one unit is that much rarer again than a slight one. The unit
+        of a constant column is the typical standard deviation of the kept ones, |Σ|^(1/2d).
+        """
+        support, count = self.factor.support, lax.stop_gradient(self.rows.sum())
+        unit = jnp.exp(self.factor.log_det().mean() / (2 * jnp.maximum(support.size, 1)))
+        departs, squares = support.departures(x - self.means[:1], unit)
+        surprise = 2 * jnp.log1p(jnp.where(count > 0, count, UNRECORDED_ROWS))
+        return jnp.where(departs, surprise * (1 + squares), 0)[:, None]
+
+    def penalised(self, log_densities: Scorer) -> Scorer:
+        """Log-densities over the kept columns, less half of each row's `penalty`."""
+        return lambda x: log_densities(x) - 0.5 * self.penalty(x)
 
     def polynomial(self, zero: Array) -> Polynomial | None:
         """The relative `log_densities` multiplied out, as `Model.polynomial` gives them."""

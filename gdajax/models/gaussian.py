@@ -131,7 +131,7 @@ class Params(Model):
     @property
     def gaussians(self) -> Gaussians:
         """The class densities, for rows that are measured from `origin`."""
-        return Gaussians(self.offsets, self.factor, self.shared)
+        return Gaussians(self.offsets, self.factor, self.shared, Sample.unpack(self.sample).rows)
 
     def scorer(self, *, relative: bool) -> Scorer:
         return self.gaussians.log_densities(relative=relative)

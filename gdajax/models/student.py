@@ -48,14 +48,16 @@ def log_mean_square(key: Array, df: Array) -> Array:
 
 
 def student_scorer(params: Params, df: Array, spread: Array, *, relative: bool) -> Scorer:
-    """Log-densities of t classes whose scale matrices are `spread` `(K,)` times `params`'s."""
+    """Log-densities of t classes whose scale matrices are `spread` `(K,)` times `params`'s.
+
+    They are over the kept columns, without the penalty for leaving their subspace.
+    """
     distances, width = params.gaussians.distances(), params.factor.support.size
     log_det = params.gaussians.log_dets(relative=relative)
     constants = log_constant(log_det + width * jnp.log(spread), df, width)
 
     def scores(x: Array) -> Array:
-        own = constants[None] + log_kernel(distances(x) / spread[None], df[None], width)
-        return own if relative else own - 0.5 * params.gaussians.penalty(x)
+        return constants[None] + log_kernel(distances(x) / spread[None], df[None], width)
 
     return scores
 
@@ -148,7 +150,8 @@ class Student(LocationScale):
         return jnp.where(self.df > 2, 1 / (1 - 2 / self.df), jnp.nan)
 
     def scorer(self, *, relative: bool) -> Scorer:
-        return student_scorer(self.params, self.df, jnp.ones_like(self.df), relative=relative)
+        scorer = student_scorer(self.params, self.df, jnp.ones_like(self.df), relative=relative)
+        return scorer if relative else self.params.gaussians.penalised(scorer)
 
     def scoring_cost(self) -> int:
         return self.params.scoring_cost() + self.num_classes

@@ -240,6 +240,8 @@ def tempered(params: Params, x: Array, squares: Array, null: ScaledF) -> tuple[A
         groups = jnp.arange(params.num_classes) * (not params.shared)
         classes = groups, params.offsets, df * _inflation(params)
         sums = lax.map(lambda one: of_class(*one), classes).T
+        # The predictive's log-density is −(ν + 1)/2 times this sum, less half the penalty.
+        sums += params.gaussians.penalty(x) / (df[None] + 1)
         statistics = jnp.where(few[None] & jnp.isfinite(squares), sums, squares)
         return statistics, select(few, _sum_of_log_t(estimate.width, df), null)
 

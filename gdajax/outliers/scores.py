@@ -13,7 +13,7 @@ from gdajax.kinds import kind_of
 from gdajax.models import Params, check_model
 from gdajax.outliers._nulls import distance_null, tempered
 from gdajax.scoring.evaluation import evaluate
-from gdajax.scoring.scores import mahalanobis_scorer
+from gdajax.scoring.scores import kept_distances, mahalanobis_scorer
 
 
 def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
@@ -24,7 +24,8 @@ def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[
     degrees of freedom and a mean of n rows, D_k²·n/(n + 1)·(ν − d + 1)/(νd) is Hotelling's
     F(d, ν − d + 1). The values are approximate for a regularised, shrunk or low-rank fit.
 
-    A class that had no rows gives 0, as does a point off the subspace of the training rows.
+    A class that had no rows gives 0. D_k² is that of `mahalanobis_sq`, with its penalty for a row
+    off the subspace of the training rows.
     `p_values(...).max(-1)` is small for a row that fits no class.
 
     Example:
@@ -50,8 +51,7 @@ def _tail_probabilities(params: Params, _: None) -> Scorer:
         if kind_of(params.kind).statistics == "diagonal":
             statistics, nulls = tempered(params, x, squares, null)
         p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
-        off_subspace = (params.gaussians.penalty(x) > 0) & (squares > 0)
-        return jnp.where(off_subspace | (squares == jnp.inf), 0, p)
+        return jnp.where(squares == jnp.inf, 0, p)
 
     return tails
 
@@ -64,6 +64,7 @@ def relative_mahalanobis(
     D₀ is the distance under one Gaussian with the mean and covariance of the whole model:
     μ₀ = Σ_k π_k·μ_k and Σ₀ = Σ_k π_k·(Σ_k + (μ_k − μ₀)(μ_k − μ₀)ᵀ). Subtracting it cancels the
     directions in which the classes do not differ, whose noise hides outliers in wide embeddings.
+    The dropped columns are among those, so the penalty for leaving their subspace cancels too.
 
     Example:
         >>> import gdajax as gda
@@ -72,11 +73,12 @@ def relative_mahalanobis(
         ['9.0', '-0.9']
     """
     check_model(params, Params)
-    return evaluate(_relative_distances, params, x, observed)
+    return evaluate(relative_scorer, params, x, observed)
 
 
-def _relative_distances(params: Params, _: None) -> Scorer:
-    distances, prior = mahalanobis_scorer(params, None), params.class_prior
+def relative_scorer(params: Params, _: None) -> Scorer:
+    """A function from centred rows to what `relative_mahalanobis` gives."""
+    distances, prior = kept_distances(params), params.class_prior
     within, centre = params.pooled(prior).factor, matmul(prior, params.offsets)
 
     def whiten(rows: Array) -> Array:

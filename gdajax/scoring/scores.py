@@ -36,10 +36,14 @@ def _likelihood(model: Model, _: Any) -> Scorer:
 
 def mahalanobis_scorer(params: Params, _: None) -> Scorer:
     """A function from centred rows to what `mahalanobis_sq` gives."""
+    distances = kept_distances(params)
+    return lambda x: distances(x) + params.gaussians.penalty(x)
+
+
+def kept_distances(params: Params) -> Scorer:
+    """The same over the kept columns alone, without the penalty for leaving their subspace."""
     distances, present = params.gaussians.distances(), params.present[None]
-    return finite_rows_only(
-        lambda x: jnp.where(present, distances(x) + params.gaussians.penalty(x), jnp.inf)
-    )
+    return finite_rows_only(lambda x: jnp.where(present, distances(x), jnp.inf))
 
 
 def _score(
@@ -111,7 +115,8 @@ def mahalanobis_sq(
 ) -> Float[Array, "... k"]:
     """(x − μ_k)ᵀ Σ_k⁻¹ (x − μ_k) for each class; infinite for a class that had no rows.
 
-    A row that leaves the subspace of the training rows, in a dropped column, gets 10⁶ more.
+    A row that leaves the subspace of the n training rows, by z units in the dropped columns, gets
+    2·log(n + 1)·(1 + z²) more.
     """
     check_model(params, Params)
     return evaluate(mahalanobis_scorer, params, x, observed)

@@ -17,7 +17,7 @@ from experiments.data import base_data
 from gdajax import bayes
 from tests import awkward
 from tests.awkward import awkward_data, qr_log_posterior, qr_posterior
-from tests.support import central_difference, close, reference
+from tests.support import central_difference, close, in_subspace, reference
 
 both_kinds = pytest.mark.parametrize("shared", [False, True], ids=["qda", "lda"])
 ignores_shrinkage = pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
@@ -99,6 +99,7 @@ def test_the_rounding_of_shares_is_not_fitted(shared, dtype):
         wanted = qr_posterior(x[:, :4], y, x[:, :4], shared=shared)
         close(gda.predict_proba(model, frame), wanted, 1e-3)
         assert gda.mahalanobis_sq(model, awkward.rounded_shares(9)[0]).max() < 1e3
+        assert in_subspace(model, awkward.rounded_shares(9)[0])
 
 
 def test_float32_rounding_is_not_fitted_once_the_rows_are_float64(x64):
@@ -201,6 +202,7 @@ def test_columns_that_are_as_good_as_zero_are_dropped_unless_all_are():
     queries = base_data(1)[0] * [1, 1e-33, 1]
     close(gda.predict_proba(model, queries), qr_posterior(x[:, ::2], y, queries[:, ::2]), 5e-4)
     assert gda.mahalanobis_sq(model, queries).max() < 1e3
+    assert in_subspace(model, queries)
     with pytest.raises(ValueError, match="leave the range of float32"):
         gda.fit(x * 1e-33, y)
 
@@ -349,3 +351,4 @@ def test_embeddings_with_dead_units():
     wanted = qr_posterior(x[:, live], y, queries[:, live], shared=True)
     close(gda.predict_proba(model, queries), wanted, 5e-3)
     assert gda.mahalanobis_sq(model, queries).max() < 1e5
+    assert in_subspace(model, queries)

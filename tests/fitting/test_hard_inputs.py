@@ -20,6 +20,7 @@ from tests.support import (
     close,
     gaussian_log_joint,
     gaussian_posterior,
+    in_subspace,
     over_kinds,
     textbook,
     tolerance,
@@ -130,12 +131,14 @@ def test_constant_columns_are_dropped(kind, dtype):
             params.kept_features.tolist() == [True] * 3 + [False] * 3 and not params.fallback.any()
         )
     close(gda.log_joint(params, x), gaussian_log_joint(*textbook(B, Y, **kind), B), 1e-4)
-    for value in 1, 1e4:
+    # Every such row lies further off than every ordinary row, and a large value far further.
+    nearest, usual = np.min(gda.mahalanobis_sq(params, x), 1), gda.log_density(params, x)
+    for value, least, most in (1, nearest.max(), usual.min()), (1e4, 1e8, -1e8):
         query = (x + value * np.eye(6)[4]).astype(dtype)
         close(gda.predict_proba(params, query), expected(kind), tolerance(dtype))
         distances = gda.mahalanobis_sq(params, query)
-        assert np.isfinite(distances).all() and distances.min() > 1e5
-        assert gda.log_density(params, query).max() < -1e5
+        assert np.isfinite(distances).all() and distances.min() > least
+        assert gda.log_density(params, query).max() < most
 
 
 @over_kinds([QDA, LDA])
@@ -152,8 +155,10 @@ def test_redundant_columns_are_dropped(kind, dtype):
         close(params.covariances, textbook(x, Y, **kind)[2], 1e-3, rtol=1e-4)
         x = x.astype(dtype)
         assert gda.mahalanobis_sq(params, x).max() < 1e3
+        assert in_subspace(params, x)
         assert gda.mahalanobis_sq(params, x + np.eye(6, dtype=dtype)[kept]).min() > 1e5
         assert gda.mahalanobis_sq(params, gda.sample(jax.random.key(0), params, 120)[0]).max() < 1e3
+        assert in_subspace(params, gda.sample(jax.random.key(0), params, 120)[0])
 
 
 @over_kinds([QDA, LDA])
@@ -166,6 +171,7 @@ def test_redundant_columns_are_found_in_many_rows_and_columns(kind):
         params = gda.fit(jnp.asarray(x), y, **kind)
         assert np.flatnonzero(~params.kept_features).tolist() == [x.shape[1] - 1]
         assert gda.mahalanobis_sq(params, x[::97]).max() < 1e4
+        assert in_subspace(params, x[::97])
 
 
 @over_kinds([QDA, LDA])

@@ -82,7 +82,10 @@ def test_dropped_columns_empty_classes_and_bad_rows():
     x[0, 3], x[1, 0] = 1.0, np.nan
     found, scores = outliers.p_values(params, x), outliers.relative_mahalanobis(params, x)
     close(found[2:], expected[2:], 1e-5)
-    assert not found[0].any() and scores[0] > 1e5 and np.abs(scores[2:]).max() < 100
+    squares = np.asarray(gda.mahalanobis_sq(params, x[:1]))
+    close(found[:1], hotelling(squares, rows, rows - 1, 3), 0, rtol=1e-3)
+    assert found[0].max() < 0.01 and np.abs(scores[2:]).max() < 100
+    close(scores[0], outliers.relative_mahalanobis(params, np.r_[x[0, :3], 0.1]), 1e-4)
     assert np.isnan(found[1]).all() and np.isnan(scores[1])
 
 

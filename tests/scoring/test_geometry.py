@@ -13,6 +13,7 @@ from tests.support import (
     close,
     gaussian_log_joint,
     gaussian_posterior,
+    in_subspace,
     over_kinds,
     random_data,
     textbook,
@@ -99,6 +100,7 @@ def test_an_embedding_in_more_dimensions_keeps_the_posterior():
     moved = gda.transform(gda.fit(X, Y), matrix, 2.0)
     close(gda.predict_proba(moved, X @ matrix.T + 2), gaussian_posterior(*textbook(X, Y), X), 1e-8)
     assert gda.mahalanobis_sq(moved, X @ matrix.T + 2).max() < 1e3
+    assert in_subspace(moved, X @ matrix.T + 2)
 
 
 @over_kinds([LDA, DIAGONAL_LDA, CENTROIDS])

@@ -19,6 +19,7 @@ from tests.support import (
     QDA,
     close,
     gaussian_log_joint,
+    in_subspace,
     random_data,
     textbook,
 )
@@ -76,6 +77,7 @@ def test_dropped_columns_and_empty_classes_stay():
     moved = constrain(jolted(free))
     assert moved.class_prior[1] == 0
     assert np.asarray(gda.mahalanobis_sq(moved, x))[:, [0, 2]].max() < 1e4
+    assert in_subspace(moved, x)
     x[:, 2] += 1
     assert np.asarray(gda.mahalanobis_sq(moved, x)).min() >= 1e6
 

@@ -24,7 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 LARGEST_LOG_PROBABILITY = 1e-3
 
 _BAD_ROW = "Row {at} has a label that is no class of log_p, or a negative or infinite weight."
-_NOT_LOGS = (
+NOT_LOGS = (
     "log_p must hold log-probabilities, as log_posterior gives them, but row {at} has "
     "{largest:.3g}."
 )
@@ -121,7 +121,7 @@ def _measure(
     errors = {
         _BAD_ROW: ~valid,
         NO_ROWS: ~live.any(),
-        _NOT_LOGS: (log_p > LARGEST_LOG_PROBABILITY).any(-1),
+        NOT_LOGS: (log_p > LARGEST_LOG_PROBABILITY).any(-1),
     }
     unscored = jnp.isnan(log_p).any(-1) | ~(log_p > -jnp.inf).any(-1)
     faults = Faults.of(errors | {_UNSCORED: unscored})

@@ -73,28 +73,28 @@ class Support:
 
     def departures(
         self, displacements: Float[Array, "n d"], unit: Float[Array, ""]
-    ) -> tuple[Bool[Array, " n"], Float[Array, " n"]]:
-        """Whether each displacement leaves the subspace by more than rounding, and how far.
+    ) -> Float[Array, " n"]:
+        """Each row's sum of squared departures from the subspace; 0 only if all are rounding.
 
-        That is the sum of the squared departures. A combination's is measured in its tolerance.
-        A constant column has no scale of its own, and is measured in `unit`.
+        A combination's departure is measured in its tolerance. A constant column has no scale of
+        its own, and is measured in `unit`.
         """
         displacements, unit, support = lax.stop_gradient((displacements, unit, self))
         checked = (~support.kept & (support.tolerance >= 0))[None]
         tolerance = support.tolerance[None]
 
-        def measured(errors: Array, allowed: Array, units: Array) -> tuple[Array, Array]:
-            departs = checked & (jnp.abs(errors) > allowed)
-            return departs.any(-1), (jnp.where(departs, errors / units, 0) ** 2).sum(-1)
+        def measured(errors: Array, allowed: Array, units: Array) -> Array:
+            squares = jnp.maximum((errors / units) ** 2, jnp.finfo(errors.dtype).tiny)
+            return jnp.where(checked & (jnp.abs(errors) > allowed), squares, 0).sum(-1)
 
-        def from_constants() -> tuple[Array, Array]:
+        def from_constants() -> Array:
             return measured(displacements, tolerance, unit)
 
         if support.combinations is None:
             return from_constants()
         sizes = replace(support, combinations=jnp.abs(support.combinations))
 
-        def from_combinations() -> tuple[Array, Array]:
+        def from_combinations() -> Array:
             slack = singular_below(tolerance.dtype) ** 0.5 * sizes.extend(jnp.abs(displacements))
             units = jnp.where(support.dependent[None], tolerance, unit)
             return measured(displacements - support.extend(displacements), tolerance + slack, units)

@@ -109,9 +109,9 @@ class Gaussians(NamedTuple):
         """
         support, count = self.factor.support, lax.stop_gradient(self.rows.sum())
         unit = jnp.exp(self.factor.log_det().mean() / (2 * jnp.maximum(support.size, 1)))
-        departs, squares = support.departures(x - self.means[:1], unit)
+        squares = support.departures(x - self.means[:1], unit)
         surprise = 2 * jnp.log1p(jnp.where(count > 0, count, UNRECORDED_ROWS))
-        return jnp.where(departs, surprise * (1 + squares), 0)[:, None]
+        return jnp.where(squares > 0, surprise * (1 + squares), 0)[:, None]
 
     def penalised(self, log_densities: Scorer) -> Scorer:
         """Log-densities over the kept columns, less half of each row's `penalty`."""

@@ -15,7 +15,7 @@ import pytest
 
 import gdajax as gda
 from gdajax.storage import VERSION, schema
-from tests.fixtures.generate import FOLDER, behaviour
+from tests.fixtures.generate import FOLDER, behaviour, queries
 from tests.support import close, random_data
 
 FIXTURES = sorted(FOLDER.glob("v*/*.npz"))
@@ -37,6 +37,15 @@ def header_of(path):
         return json.loads(archive["gdajax"].tobytes())
 
 
+def as_first_charged(content, log_joints):
+    """The kept results charge a row off the subspace 10⁶, whatever the size of its departure."""
+    if not isinstance(content, gda.Params) or content.kept_features.all():
+        return log_joints
+    rows = content.origin.centre(queries(content.num_features))
+    penalties = np.repeat(content.gaussians.penalty(rows), content.num_classes)
+    return log_joints + (penalties - 1e6 * (penalties > 0)) / 2
+
+
 @pytest.fixture
 def params():
     return gda.load(CURRENT / "params-named.npz")
@@ -47,7 +56,7 @@ def test_a_kept_file_behaves_as_when_it_was_written_and_survives_a_round_trip(pa
     expected = json.loads((path.parent / "expected.json").read_text())[path.stem]
     with jax.enable_x64("float64" in path.stem):
         content = gda.load(path)
-        close(behaviour(content), expected, 1e-4, rtol=1e-4)
+        close(as_first_charged(content, behaviour(content)), expected, 1e-4, rtol=1e-4)
         gda.save(tmp_path / "copy", content)
         assert_identical(gda.load(tmp_path / "copy"), content)
     if path.parent == CURRENT:

@@ -20,7 +20,7 @@ from gdajax._base.origin import Origin
 from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax.fitting.removal import subtract
-from gdajax.fitting.stats import Stats, check_stats, merge, summarize
+from gdajax.fitting.stats import Stats, check_stats, merge, no_rounding, summarize
 from gdajax.kinds import KindLike, structure_of
 
 __all__ = ["empty", "forget", "grow", "remove", "remove_class", "subtract", "update"]
@@ -45,12 +45,14 @@ def empty(
     shared, structure = check_flag(shared, "shared"), structure_of(covariance)
     zeros = functools.partial(jnp.zeros, dtype=float_type(np.zeros(0, dtype)))
     entries = zeros((1 if shared else count, *[width] * structure.axes))
+    offsets = zeros((count, width))
     return Stats(
         origin=Origin(zeros(width), zeros(width)),
         count_parts=zeros((2, count)),
         mean_weight=zeros(count),
-        offsets=zeros((count, width)),
+        offsets=offsets,
         covariance=structure.of(entries, width),
+        rounding=no_rounding(offsets),
         kind=covariance,
         shared=shared,
     )
@@ -177,6 +179,7 @@ def _remove_class(stats: Stats, k: Array) -> Stats:
         mean_weight=stats.mean_weight * factors,
         offsets=stats.offsets * factors[:, None],
         covariance=stats.covariance.scaled(factors),
+        rounding=stats.rounding * factors[None, :, None],
     )
 
 
@@ -217,4 +220,5 @@ def _grow(stats: Stats, positions: Array, num_classes: int) -> Stats:
         mean_weight=spread(stats.mean_weight),
         offsets=spread(stats.offsets),
         covariance=stats.covariance if stats.shared else jax.tree.map(spread, stats.covariance),
+        rounding=jax.vmap(spread)(stats.rounding),
     )

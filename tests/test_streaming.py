@@ -1,3 +1,5 @@
+import io
+
 import jax
 import numpy as np
 import pandas as pd
@@ -109,6 +111,74 @@ def test_a_window_slides_in_a_scan(kind, dtype):
     start = gda.summarize(x[:60], y[:60], **kind)
     stats, _ = jax.lax.scan(step, start, ((xs[6:], ys[6:]), (xs[:-6], ys[:-6])))
     assert_same(stats, gda.summarize(x[-60:], y[-60:], **kind), 200 * np.finfo(dtype).eps)
+
+
+def variance_error(stats, x, y):
+    """The largest relative error of a variance, against float64 NumPy."""
+    x, y = x.reshape(-1, x.shape[-1]).astype(float), y.ravel()
+    expected = np.array([x[y == k].var(0) for k in range(len(stats.offsets))])
+    return np.abs(stats.covariance.variances() / expected - 1).max()
+
+
+@jax.jit
+def every_step(stats, entering, leaving):
+    """The statistics after each step, in which a batch enters, if there are any, and one leaves."""
+
+    def step(stats, batches):
+        stats = stats if entering is None else streaming.update(stats, *batches[0])
+        return (streaming.remove(stats, *batches[1]),) * 2
+
+    return jax.lax.scan(step, stats, (entering, leaving))[1]
+
+
+def last_accepted(steps):
+    at = int(np.isfinite(np.asarray(steps.offsets)[:, 0, 0]).sum()) - 1
+    return at, jax.tree.map(lambda leaf: np.asarray(leaf)[at], steps)
+
+
+def test_a_slow_drain_is_refused_before_it_is_wrong():
+    x = np.random.default_rng(0).standard_normal((1_000_020, 2), np.float32)
+    y = np.zeros(len(x), np.int32)
+    xs, ys = x[20:].reshape(1000, 1000, 2), y[20:].reshape(1000, 1000)
+    at, stats = last_accepted(every_step(gda.summarize(x, y, **NAIVE_BAYES), None, (xs, ys)))
+    assert 980 < at < 999
+    rest = np.r_[x[:20], x[20 + 1000 * (at + 1) :]]
+    assert variance_error(stats, rest, y[: len(rest)]) < 1e-3
+    with pytest.raises(ValueError, match="earlier removals have left too much rounding"):
+        streaming.remove(stats, xs[at + 1], ys[at + 1])
+
+
+def test_a_long_window_is_refused_only_if_its_rounding_builds_up():
+    rng, steps, held = np.random.default_rng(0), 20_000, 10
+
+    def slide(x, y):
+        start = gda.summarize(x[:held].reshape(-1, 2), y[:held].ravel())
+        at, stats = last_accepted(every_step(start, (x[held:], y[held:]), (x[:-held], y[:-held])))
+        return at + 1, variance_error(stats, x[at + 1 :][:held], y[at + 1 :][:held])
+
+    x = rng.standard_normal((steps + held, 12, 2), np.float32)
+    # With equal counts at every step, the shares round the same way each time.
+    for y in rng.integers(0, 2, x.shape[:2]), np.tile([0, 1], (len(x), 6)):
+        done, error = slide(x + np.float32(2 * y[..., None]), y)
+        assert done == steps and error < 1e-4
+    done, error = slide(x + np.arange(len(x), dtype=np.float32)[:, None, None], y)
+    assert done < steps and error < 1e-3
+
+
+def test_the_rounding_of_removals_stays_with_its_rows():
+    x, y = random_data()
+    whole, file = gda.summarize(x, y), io.BytesIO()
+    stats = streaming.remove(whole, x[:30], y[:30])
+    rounding = np.asarray(stats.rounding)
+    assert rounding[:2].all() and not whole.rounding.any()
+    gda.save(file, stats)
+    close(gda.load(io.BytesIO(file.getvalue())).rounding, rounding, 0)
+    close(streaming.grow(stats, 4, positions=[1, 2, 3]).rounding[:, 1:], rounding, 0)
+    close(streaming.remove_class(stats, 1).rounding, rounding * [[1], [0], [1]], 0)
+    merged = streaming.update(stats, x, y, retention=0.5)
+    shares = np.asarray(0.5 * stats.counts / merged.counts)[:, None]
+    close(merged.rounding[:2], shares * rounding[:2], 0, rtol=1e-5)
+    assert not streaming.update(stats, x, y, retention=0.0).rounding.any()
 
 
 @over_kinds([QDA, LDA, NAIVE_BAYES])

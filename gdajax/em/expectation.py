@@ -23,7 +23,7 @@ from gdajax._kernels.components import (
 from gdajax._kernels.devices import Axes, total
 from gdajax.covariance import DiagonalFactor, FullFactor
 from gdajax.em.maximization import Expected
-from gdajax.fitting.stats import Stats
+from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.kinds import KindLike, structure_of
 from gdajax.models import Params, Sharing
 
@@ -235,12 +235,14 @@ def _expected(sums: Sums, pivots: Components, family: Gaussian, design: Design) 
     )
     offsets = design.centres[:, None] + (pivots.means + shifts)
     inverse = divide(1, by_covariance(counts, shared) * expansion)
+    offsets = jnp.where(empty[..., None], 0, offsets).reshape(counts.size, -1)
     stats = Stats(
         design.origin,
         jnp.pad(design.unit * counts.reshape(1, -1), ((0, 1), (0, 0))),
         repeated(design.mean_weight, counts.size),
-        jnp.where(empty[..., None], 0, offsets).reshape(counts.size, -1),
+        offsets,
         structure.from_products(second).plus(removed).scaled(inverse),
+        no_rounding(offsets),
         design.kind,
         shared is True,
     )

@@ -16,7 +16,7 @@ from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt, two_sum, weig
 from gdajax._kernels.cholesky import inverse_cholesky, singular_below
 from gdajax._kernels.control import branch
 from gdajax.covariance import StoredCovariance, by_group
-from gdajax.fitting.stats import Stats, matched
+from gdajax.fitting.stats import Stats, carried_rounding, matched
 
 # Sums of squares are taken to be off by this many steps of the float type.
 ROUNDING_STEPS = 4
@@ -37,12 +37,13 @@ _WEIGHTS = (
 )
 _CANCELS = (
     "The removal cancels too many digits in {cell}: the rows that leave are wild, or hold nearly "
-    "all of its spread." + _AGAIN
+    "all of its spread, or earlier removals have left too much rounding." + _AGAIN
 )
 _MEAN_CANCELS = _CANCELS.replace("{cell}", "the mean of {mean}")
 _INDEFINITE = (
     "The removal would leave {group} with a variance that is negative, or lost in rounding, along "
-    "a combination of columns. The rows were never added, or hold most of its spread." + _AGAIN
+    "a combination of columns. The rows were never added, or hold most of its spread, or earlier "
+    "removals have left too much rounding." + _AGAIN
 )
 
 
@@ -53,8 +54,8 @@ def subtract(stats: Stats, part: Stats) -> Stats:
     the mean moves by g·m/(n − m), and the scatter loses theirs and g·gᵀ·n·m/(n − m).
 
     If that would cancel over half the digits of a variance, or leave what no rows could give, it
-    raises a ValueError, or gives NaN under a transformation. Each call is judged alone: statistics
-    do not record the rounding of earlier removals.
+    raises a ValueError, or gives NaN under a transformation. The rounding of earlier removals
+    counts too: the statistics carry an estimate of it.
 
     Example:
         >>> from gdajax import summarize
@@ -122,7 +123,7 @@ def _subtract(stats: Stats, part: Stats) -> tuple[Stats, Faults]:
     gaps = jnp.where(touched, stats.offsets - (part.offsets + move), 0)
     sizes = jnp.abs(stats.offsets) + jnp.abs(part.offsets) + jnp.abs(move)
     # How far rounding may have moved each gap.
-    blur = eps * (sizes + sqrt(whole.variances()))
+    blur = eps * (sizes + sqrt(whole.variances())) + part.rounding[0]
     # A column that is constant within a class stays so, though a move of the origin rounds it.
     constant = (whole.variances() == 0) & (jnp.abs(gaps) <= ROUNDING_STEPS * blur)
     gaps -= lax.stop_gradient(jnp.where(constant, gaps, 0))
@@ -136,15 +137,24 @@ def _subtract(stats: Stats, part: Stats) -> tuple[Stats, Faults]:
         return whole.from_rows(rows.reshape(*groups, rows.shape[1]), weights)
 
     changed = by_group(part.counts, shared) != 0
-    before = whole.scaled(jnp.where(changed, divide(by_group(stats.counts, shared), totals), 1))
-    leaving = part.covariance.scaled(divide(by_group(part.counts, shared), totals))
-    after = before.plus(leaving.plus(between(gaps)).scaled(-jnp.ones_like(totals)))
+    # Any factor but the inverse of `merge`'s would err the same way at each step of a sliding
+    # window. So the shares are formed as there, in one stack, and round alike.
+    shares = divide(jnp.stack([counts, part.counts]), by_group(stats.counts, shared)[None])
+    kept, gone = (by_group(own, shared) for own in shares)
+    kept = jnp.where(changed, kept, 1)
+    before = _divided(whole, kept)
+    after = _divided(whole.plus(part.covariance.scaled(-gone)), kept)
+    after = after.plus(between(gaps).scaled(-jnp.ones_like(totals)))
     # The errors of the variances: from the rounding of the old ones, and from the blur of the gaps.
     blurred = between(sqrt(2 * jnp.abs(gaps) * blur)).variances()
     noise = jnp.where(changed[:, None], ROUNDING_STEPS * eps * before.variances() + blurred, 0)
+    noise += divide(gone, kept)[:, None] * _variance_error(part.rounding, shared)
+    past = carried_rounding(stats, counts, leverage * gaps)
+    worn = _variance_error(past, shared)
+    error = jnp.hypot(noise, worn)
 
     # Single rows have no scatter, so there is nothing for the subtraction to get right.
-    slack = noise / eps**0.5 + _spread(before, totals) * eps**0.5
+    slack = error / eps**0.5 + _spread(before, totals) * eps**0.5
     flat = left.single.reshape(groups).all(1) & changed
     flat &= (jnp.abs(after.variances()) <= slack).all(1)
     after = after.scaled(1 - flat.astype(totals.dtype))
@@ -152,24 +162,48 @@ def _subtract(stats: Stats, part: Stats) -> tuple[Stats, Faults]:
 
     # A mean's error is judged beside the spread of its class, or of all classes if that is more.
     sds, drift = sqrt(jnp.maximum(variances, _spread(after, totals))), leverage * blur
-    vague = ~constant & (sds > 0) & (drift > eps**0.5 * sds + 2 * MILD * eps * jnp.abs(offsets))
-    apart = jnp.abs(gaps) > SAME_MEAN * sqrt(whole.variances()) + MILD * blur
+    allowed = eps**0.5 * sds + 2 * MILD * eps * jnp.abs(offsets)
+    vague = touched & ~constant & (sds > 0) & (jnp.hypot(drift, past[0]) > allowed)
+    apart = jnp.abs(gaps) > SAME_MEAN * sqrt(whole.variances()) + MILD * (blur + stats.rounding[0])
     flags = {
         _BAD: jnp.isnan(counts).any() | jnp.isnan(variances).any(),
         _TOO_MANY: left.faults[_TOO_MANY],
         _OTHER_ROWS: left.emptied & (apart & (whole.variances() > 0)).any(1),
-        _NEGATIVE: judged[:, None] & (variances < -MILD * noise),
+        _NEGATIVE: judged[:, None] & (variances < -MILD * error),
         _WEIGHTS: left.faults[_WEIGHTS],
-        _CANCELS: judged[:, None] & (noise > eps**0.5 * variances),
+        _CANCELS: judged[:, None] & (error > eps**0.5 * variances),
         _MEAN_CANCELS: vague,
     }
     if whole.correlated:
         spare = jnp.maximum(divide(counts, jnp.minimum(1, left.mean_weight)) - 1, 0)
         short = by_group(spare, shared) < offsets.shape[1] - 0.5
-        flags[_INDEFINITE] = _is_indefinite(*lax.stop_gradient((after, noise)), judged, short, eps)
+        errors = lax.stop_gradient((after, noise, worn))
+        flags[_INDEFINITE] = _is_indefinite(*errors, judged, short, eps)
     faults = Faults.of(flags)
+
+    # Calls err independently, so their likely errors, which are under the bounds, add in squares.
+    fresh = jnp.where(touched & ~constant, drift + eps * jnp.abs(offsets), 0) / 2
+    in_variances = jnp.hypot(past[1], noise / ROUNDING_STEPS), past[2]
+    rows = jnp.hypot(past[0], fresh), *(jnp.where(flat[:, None], 0, own) for own in in_variances)
+    rounding = lax.stop_gradient(jnp.stack(rows))
     rest = replace(stats, count_parts=left.parts, mean_weight=left.mean_weight, offsets=offsets)
-    return faults.spoil(replace(rest, covariance=after)), faults
+    return faults.spoil(replace(rest, covariance=after, rounding=rounding)), faults
+
+
+def _divided(covariance: StoredCovariance, divisors: Float[Array, " g"]) -> StoredCovariance:
+    """Each matrix over its divisor, or 0 where that is 0."""
+    entries, width = covariance.entries, covariance.variances().shape[1]
+    # XLA would multiply by the rounded reciprocal of a divisor that is merely broadcast.
+    each = jnp.where(jnp.isnan(entries), 1, divisors.reshape(-1, *[1] * covariance.axes))
+    return covariance.of(divide(entries, each), width)
+
+
+def _variance_error(rounding: Float[Array, "3 k d"], shared: bool) -> Float[Array, "g d"]:
+    """The likely error that earlier removals have left in each variance."""
+    own, crossed = rounding[1], jnp.abs(rounding[2])
+    if shared:
+        own, crossed = own.max(0, keepdims=True), crossed.sum(0, keepdims=True)
+    return jnp.hypot(own, crossed)
 
 
 def _spread(covariance: StoredCovariance, totals: Float[Array, " g"]) -> Float[Array, "1 d"]:
@@ -180,6 +214,7 @@ def _spread(covariance: StoredCovariance, totals: Float[Array, " g"]) -> Float[A
 def _is_indefinite(
     covariance: StoredCovariance,
     noise: Float[Array, "g d"],
+    worn: Float[Array, "g d"],
     judged: Bool[Array, " g"],
     short: Bool[Array, " g"],
     eps: float,
@@ -188,13 +223,16 @@ def _is_indefinite(
 
     It may be singular if it is `short` of rows, or after a mild loss of digits. After a greater
     loss, `estimate` could take noise for a variance, so every direction must stand clear of that.
+    The error that earlier removals have `worn` into it is mild while `estimate` cannot resolve it.
     """
-    ridge = 30 * singular_below(np.float32 if eps > np.finfo(float).eps else np.float64)
+    resolution = singular_below(np.float32 if eps > np.finfo(float).eps else np.float64)
+    ridge = 30 * resolution
 
     def of_one(one: Any) -> Array:
-        matrix, variances, noise, judged, short = one
-        scales, shares = inverse_sqrt(variances), divide(noise, variances)
-        mild = short | (shares <= MILD * ROUNDING_STEPS * eps).all()
+        matrix, variances, noise, worn, judged, short = one
+        scales, shares = inverse_sqrt(variances), divide(jnp.hypot(noise, worn), variances)
+        small = noise <= MILD * ROUNDING_STEPS * eps * variances
+        mild = short | (small & (worn <= resolution * variances) | (variances <= 0)).all()
         shifts = jnp.where(
             variances > 0, jnp.where(mild, ridge + MILD * shares, -shares / eps**0.25), 1
         )
@@ -206,6 +244,6 @@ def _is_indefinite(
         )
         return jnp.logical_and(failed, judged)
 
-    each = covariance.dense(), covariance.variances(), noise, judged, short
+    each = covariance.dense(), covariance.variances(), noise, worn, judged, short
     indefinite: Array = lax.map(of_one, each)
     return indefinite

@@ -48,8 +48,16 @@ class Stats:
     """The class means, measured from `origin`; 0 for a class with no rows."""
     covariance: StoredCovariance
     """The maximum-likelihood covariances: one for each class, or one pooled if `shared`."""
+    rounding: Float[Array, "*batch 3 k d"]
+    """The likely errors that removals have left, and 0 before any: in each class's mean; in the
+    variances of its group; and, with a sign, in those variances through the mean's error."""
     kind: KindLike = static()
     shared: bool = static()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "rounding" not in state:  # It was pickled by a gdajax that did not have the field.
+            vars(self)["rounding"] = no_rounding(state["offsets"])
 
     @property
     def counts(self) -> Float[Array, "*batch k"]:
@@ -92,6 +100,28 @@ class Stats:
 
     def __repr__(self) -> str:
         return describe("Stats", self.offsets, f"covariance={self.kind!r}", f"shared={self.shared}")
+
+
+def no_rounding(offsets: Any) -> Any:
+    """`Stats.rounding` before any removal, on the host if `offsets` are."""
+    module: Any = np if isinstance(offsets, np.ndarray) else jnp
+    return module.zeros_like(offsets, shape=(*offsets.shape[:-2], 3, *offsets.shape[-2:]))
+
+
+def carried_rounding(
+    stats: Stats, counts: Float[Array, " k"], moves: Float[Array, "k d"]
+) -> Float[Array, "3 k d"]:
+    """`stats.rounding` once the classes have these weights, and their means have moved so far.
+
+    The errors of the sums stay as they were, so they grow as rows leave and fade as rows arrive.
+    A mean that is off by e, and moves by m, puts 2·e·m into its variance.
+    """
+    weights = divide(stats.counts, by_group(counts, stats.shared))
+    shares = by_group(weights, stats.shared)[:, None]
+    means, variances, crossed = jnp.unstack(stats.rounding)
+    crossed = shares * crossed + 2 * weights[:, None] * means * moves
+    carried = divide(stats.counts, counts)[:, None] * means, shares * variances, crossed
+    return lax.stop_gradient(jnp.stack(carried))
 
 
 def check_stats(stats: Stats, caller: str) -> None:
@@ -210,7 +240,8 @@ def _summarize_at_once(chunk: Chunk, kind: KindLike, shared: bool) -> Stats:
     finite = jnp.isfinite(offsets) & jnp.isfinite(covariance.variances())
     bad |= ~(finite & jnp.isfinite(moments.count_parts[0, :, None])).all()
     count_parts, offsets = computed_once(nan_if(bad, (moments.count_parts, offsets)))
-    return Stats(origin, count_parts, moments.mean_weight, offsets, covariance, kind, shared)
+    parts = count_parts, moments.mean_weight, offsets, covariance, no_rounding(offsets)
+    return Stats(origin, *parts, kind, shared)
 
 
 def merge(a: Stats, b: Stats) -> Stats:
@@ -295,4 +326,5 @@ def merge_across(stats: Stats, axis_name: Hashable) -> Stats:
         mean_weight=total(shares * stats.mean_weight),
         offsets=anchors + shifts,
         covariance=total(stats.covariance.scaled(by_group(weights, stats.shared)).plus(between)),
+        rounding=total(carried_rounding(stats, counts, shifts - gaps)),
     )

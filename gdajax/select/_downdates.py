@@ -31,7 +31,7 @@ from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.repair import judged_columns
 from gdajax.fitting.sharpening import Source
-from gdajax.fitting.stats import Stats, summarize
+from gdajax.fitting.stats import Stats, no_rounding, summarize
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, structure_of
 from gdajax.kinds.plain import Wide, is_wide
@@ -82,7 +82,8 @@ class Sample:
         mean_weight = (divide(members, counts[:, None]) * members).sum(1)
         parts, offsets = jnp.stack([counts, 0 * counts]), jnp.zeros_like(members[:, :1])
         covariance = structure_of("spherical").of(zero, 1)
-        return Stats(Origin(zero, zero), parts, mean_weight, offsets, covariance, "spherical", True)
+        fields = parts, mean_weight, offsets, covariance, no_rounding(offsets)
+        return Stats(Origin(zero, zero), *fields, "spherical", True)
 
     def without(self, row: Array) -> "Sample":
         return replace(self, weights=self.memberships()[1].at[row].set(0))

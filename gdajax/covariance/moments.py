@@ -33,7 +33,7 @@ class Moments:
     scale: Float[Array, " d"]
     """The pooled within-class variances, which make a rule free of units. 0 for constants."""
     fourth: Float[Array, " g"] | None
-    """The mean ‖r·rᵀ‖² of the standardised residuals, if the regularizer has `needs_rows`."""
+    """The mean ‖r·rᵀ‖² of the residuals in `unit`s, if the regularizer has `needs_rows`."""
     shared: bool = static()
 
     def replace(self, **changes: Any) -> Self:
@@ -59,6 +59,10 @@ class Moments:
     def freedom(self) -> Float[Array, " g"]:
         """The degrees of freedom of each covariance: its effective rows, less one for each mean."""
         return self.by_group(jnp.maximum(self.rows - 1, 0))
+
+    def unit(self, standardize: bool) -> Float[Array, " d"]:
+        """The variances that a rule takes as 1: `scale`, or else its mean in every column."""
+        return self.scale if standardize else jnp.full_like(self.scale, self.scale.mean())
 
     def by_group(self, values: Float[Array, " k"]) -> Float[Array, " g"]:
         """The classes' own values, or their sum if they share a covariance."""
@@ -100,7 +104,7 @@ class Moments:
         `unit` defaults to `scale`, which is the identity for standardised features.
         """
         unit = self.scale if unit is None else unit
-        level = divide(standardised_trace(self.covariance, unit), (unit > 0).sum(dtype=unit.dtype))
+        level = mean_variance(self.covariance, unit)
         shrunk = self.covariance.scaled(1 - shares).add_diagonal(shares * level, unit)
         return self.replace(covariance=shrunk, shrinkage=shares)
 
@@ -109,6 +113,11 @@ def standardised_trace(covariance: Covariance, unit: Float[Array, " d"]) -> Floa
     """tr S, for S the covariance of features divided by √unit."""
     scales = inverse_sqrt(unit)[None]
     return (covariance.variances() * scales * scales).sum(-1)
+
+
+def mean_variance(covariance: Covariance, unit: Float[Array, " d"]) -> Float[Array, " g"]:
+    """tr S/d for that S, where d counts the columns that have a unit."""
+    return divide(standardised_trace(covariance, unit), (unit > 0).sum(dtype=unit.dtype))
 
 
 def identity_intensity(

@@ -22,7 +22,7 @@ from gdajax.em.problem import MAX_STEPS, TOLERANCE, Options, Problem, for_each_c
 from gdajax.em.starts import FromClusters, FromModel, FromPlainFit, FromResponsibilities
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.kinds import KindLike
-from gdajax.models import Mixture, Model, Params, Sharing, check_model
+from gdajax.models import Mixture, Model, Params, Sharing, check_model, uncalibrated
 
 RESTARTS = 3
 
@@ -129,6 +129,7 @@ def choose_start(
 
 
 def _checked_model(init: Any, places: Any, rows: Rows) -> Mixture:
+    init = uncalibrated(init)
     if isinstance(init, Params):
         init = Mixture(init, init.present[..., None].astype(rows.dtype), init.class_prior)
     check_model(init, Mixture)

@@ -14,8 +14,8 @@ from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
 from gdajax.covariance import Covariance, Factor, FullFactor, StoredCovariance, Support
 from gdajax.covariance.base import map_matrices
-from gdajax.fitting.regularizers import Regularizer
-from gdajax.fitting.stats import Stats
+from gdajax.fitting.regularizers import Regularizer, standardizes
+from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.fitting.step import Evidence, Step
 from gdajax.models import Params, Sharing
 
@@ -193,6 +193,7 @@ def _by_class(stats: Stats, num_classes: int) -> Stats:
         count_parts=stats.count_parts.reshape(2, num_classes, -1).sum(-1),
         mean_weight=stats.mean_weight.reshape(num_classes, -1).max(-1),
         offsets=anchors[:, 0] + (shares * (offsets - anchors)).sum(1),
+        rounding=no_rounding(anchors[:, 0]),
     )
 
 
@@ -203,7 +204,7 @@ def maximize(
     shared: Sharing,
     before: Floored,
 ) -> tuple[Params, Floored, Float[Array, " d"]]:
-    """The components, how they stand to the floor, and the `scale` of their `Moments`.
+    """The components, how they stand to the floor, and the unit of `Moments.fourth`.
 
     The prior of the components is their share of all rows.
     """
@@ -222,4 +223,4 @@ def maximize(
         offsets = each.estimates(regularizer, False)[1].offsets
     fields = {"offsets": offsets, "factor": factor, "cause": jnp.zeros_like(prior)}
     params = step.params(evidence, regularizer, class_prior=prior, **fields)
-    return params, floored, step.regularized.scale
+    return params, floored, step.regularized.unit(standardizes(regularizer))

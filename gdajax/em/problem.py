@@ -22,7 +22,13 @@ from gdajax.covariance.moments import standardised_trace
 from gdajax.em.basis import may_need_basis
 from gdajax.em.maximization import FLOOR
 from gdajax.fitting.estimation import estimate_from
-from gdajax.fitting.regularizers import Regularizer, as_pytree, needs_rows, requirement
+from gdajax.fitting.regularizers import (
+    Regularizer,
+    as_pytree,
+    needs_rows,
+    requirement,
+    standardizes,
+)
 from gdajax.fitting.repair import shrunk
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.fitting.step import Evidence
@@ -95,8 +101,9 @@ class GaussianFourth:
     regularizer: Regularizer
 
     def __call__(self, moments: Moments) -> Moments:
-        squares = moments.covariance.square_trace(inverse_sqrt(moments.scale))
-        trace = standardised_trace(moments.covariance, moments.scale)
+        unit = moments.unit(self.standardize)
+        squares = moments.covariance.square_trace(inverse_sqrt(unit))
+        trace = standardised_trace(moments.covariance, unit)
         fourth = 2 * squares + (trace**2 if moments.covariance.correlated else squares)
         if moments.fourth is not None:
             fourth = jnp.where(moments.fourth < 0, fourth, moments.fourth)
@@ -105,6 +112,10 @@ class GaussianFourth:
     @property
     def requirement(self) -> str:
         return requirement(self.regularizer)
+
+    @property
+    def standardize(self) -> bool:
+        return standardizes(self.regularizer)
 
     def __repr__(self) -> str:
         return repr(self.regularizer)

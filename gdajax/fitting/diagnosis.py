@@ -12,6 +12,7 @@ from gdajax._base.frames import Names
 from gdajax._base.programs import is_traced, jit
 from gdajax._base.pytree import pytree, static
 from gdajax.fitting.repair import CAUSES
+from gdajax.models import Calibrated, uncalibrated
 from gdajax.models.gaussian import Params, over_batch
 
 MOST_LISTED = 20
@@ -79,7 +80,7 @@ def _listed(items: list[Any], most: int = MOST_LISTED) -> str:
     return ", ".join(map(str, items[:most])) + rest
 
 
-def diagnose(params: Params) -> Diagnosis:
+def diagnose(params: Params | Calibrated) -> Diagnosis:
     """Rows per class, dropped columns, conditioning and shrinkage. Batch axes carry through.
 
     Example:
@@ -92,6 +93,7 @@ def diagnose(params: Params) -> Diagnosis:
         constant columns dropped: 1
         dependent columns dropped: none
     """
+    params = uncalibrated(params)
     if not isinstance(params, Params):
         raise TypeError(f"diagnose takes a Params, not {type(params).__name__}.")
     return _diagnose(params)

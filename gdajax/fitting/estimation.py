@@ -259,7 +259,9 @@ def _estimate(
         few = step.textbook.freedom < diagnosis.ROWS_A_COLUMN * step.factor.support.size - 0.5
         few_rows = (few & (counts > 0)).any()
 
-    cause, lost = jnp.broadcast_to(result.cause, counts.shape), result.lost | vanishing
+    # A column of vanishing values that a regularizer has given a variance is as good as constant.
+    lost = result.lost | (vanishing & ~step.factor.support.kept)
+    cause = jnp.broadcast_to(result.cause, counts.shape)
     params = step.params(evidence, regularizer, class_prior=prior, cause=cause)
     if step.fallback is not None:
         flags["{out_of_range}"] |= ~all_finite(params.fallback)

@@ -13,7 +13,7 @@ from gdajax._base.rows import Rows
 from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fourth_moments import fourth_moments
 from gdajax.fitting.precision import with_enough_digits
-from gdajax.fitting.regularizers import Regularizer, needs_rows
+from gdajax.fitting.regularizers import Regularizer, needs_rows, standardizes
 from gdajax.fitting.stats import summarize_rows
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, kind_of, structure_of
@@ -47,7 +47,7 @@ def fit(
         shared: whether all classes have one covariance, which makes the boundaries linear.
         class_prior: `(K,)`, normalised here; by default, the classes' shares of the weight.
         weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
-        regularizer: `Friedman`, `Ridge`, `LedoitWolf`, `OAS`, `ShrunkenCentroids`, or your own.
+        regularizer: such as `Friedman`, `Ridge`, `LedoitWolf`, `OAS` or `ShrunkenCentroids`.
         unbiased: divide scatters by n_k − 1, or n − K if shared; otherwise by n_k, or n.
         strict: treat a singular estimate as a bad value. Only constant columns are dropped, and no
             repair is compiled, which saves most of the compile time under a transformation.
@@ -85,7 +85,7 @@ def fit_rows(
     route = None if axis_name is not None else kind_of(kind).route(rows, shared)
     stats, fourth = summarize_rows(rows, "diagonal" if route else kind, shared, axis_name), None
     if needs_rows(regularizer):
-        options = structure_of(kind).correlated, unbiased
+        options = structure_of(kind).correlated, unbiased, standardizes(regularizer)
         parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
         fourth = functools.reduce(jnp.add, running_ahead(parts))
         fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)

@@ -18,10 +18,12 @@ from gdajax.fitting.stats import Stats
 from gdajax.kinds.residuals import residuals_of
 
 
-@jit_with(2, 3)
-def fourth_moments(stats: Stats, chunk: Chunk, correlated: bool, unbiased: bool) -> Array:
-    """These rows' part of the mean ‖r·rᵀ‖² of the standardised residuals, for each covariance."""
-    scales = inverse_sqrt(stats.moments(unbiased=unbiased).scale)
+@jit_with(2, 3, 4)
+def fourth_moments(
+    stats: Stats, chunk: Chunk, correlated: bool, unbiased: bool, standardize: bool
+) -> Array:
+    """These rows' part of `Moments.fourth`, for each covariance."""
+    scales = inverse_sqrt(stats.moments(unbiased=unbiased).unit(standardize))
     num_classes, cost = chunk.num_classes, len(scales) * chunk.y.size // len(chunk.y)
 
     def part(tuning: Tuning, fixed: Any, rows: Any, fresh: Array) -> Array:

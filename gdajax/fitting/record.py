@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from gdajax._kernels.arithmetic import divide, select
 from gdajax.covariance.moments import Moments, standardised_trace
-from gdajax.fitting.regularizers import Friedman, LinearShrinkage
+from gdajax.fitting.regularizers import Friedman, LinearShrinkage, TowardPooled
 from gdajax.fitting.repair import Shares
 from gdajax.models.sample import Sample
 
@@ -52,6 +52,10 @@ def _by_regularizer(plain: _Changes, textbook: Moments, moments: Moments, rule: 
     trace = standardised_trace(moments.covariance, moments.scale)
     replaced = plain._replace(trace=trace, target=jnp.clip(moments.shrinkage, 0, 1))
     form = rule.leave_one_out(None) if isinstance(rule, Friedman) else rule
+    if isinstance(rule, TowardPooled):
+        share = jnp.asarray(rule.share, trace.dtype)
+        borrowed = share * (1 - rule.shrinkage) * textbook.divisor_shares()
+        return replaced._replace(pooling=divide(borrowed, 1 - share + borrowed))
     if isinstance(form, LinearShrinkage):
         pooling = form.settings(len(trace), trace.dtype)[0]
         plain, replaced = plain._replace(pooling=pooling), replaced._replace(pooling=pooling)

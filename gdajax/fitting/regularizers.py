@@ -14,15 +14,16 @@ from gdajax._base.closures import Closure
 from gdajax._base.programs import is_traced
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, nan_if, sqrt
-from gdajax.covariance.moments import Moments, identity_intensity
+from gdajax.covariance.moments import Moments, identity_intensity, mean_variance
 
 
 class Regularizer(Protocol):
     """A function, or a callable pytree, from the textbook `Moments` to better ones.
 
-    It reports a bad setting by returning NaN in `shrinkage`. Three optional attributes are read:
+    It reports a bad setting by returning NaN in `shrinkage`. Four optional attributes are read:
     `requirement`, a sentence for the error that then follows; `needs_rows`, which asks `fit` for
-    `Moments.fourth`; and a method `leave_one_out(intensity)`.
+    `Moments.fourth`; `standardize`, which says in what `Moments.unit`; and a method
+    `leave_one_out(intensity)`.
 
     That method gives the regularizer to apply without each row. A `LinearShrinkage` is then scored
     in closed form. `intensity` is the `Moments.shrinkage` of the fit to all rows, or None when a
@@ -42,6 +43,11 @@ def requirement(regularizer: Regularizer | None) -> str:
     return getattr(regularizer, "requirement", "it must return finite Moments.")
 
 
+def standardizes(regularizer: Regularizer | None) -> bool:
+    """Whether it measures each column by its own spread."""
+    return getattr(regularizer, "standardize", True)
+
+
 def is_built_in(regularizer: Regularizer | None) -> bool:
     """Whether it is one of this package's pytrees, which read nothing outside themselves."""
     return type(regularizer).__module__.startswith("gdajax.")
@@ -49,7 +55,9 @@ def is_built_in(regularizer: Regularizer | None) -> bool:
 
 def known_ridge(regularizer: Regularizer | None) -> float:
     """The multiple of the pooled variances that it is sure to add, as far as that can be read."""
-    if type(regularizer) is not Ridge or is_traced(regularizer) or np.ndim(regularizer.amount):
+    if type(regularizer) is not Ridge or not regularizer.standardize:
+        return 0.0
+    if is_traced(regularizer) or np.ndim(regularizer.amount):
         return 0.0
     return float(np.asarray(regularizer.amount))
 
@@ -73,7 +81,8 @@ def as_pytree(regularizer: Regularizer | None, compact: bool = False) -> Regular
             f"regularizer must be None or an instance, such as Ridge(0.1), not {regularizer!r}."
         )
     if not is_built_in(regularizer):
-        return _Custom(Closure.of(regularizer), needs_rows(regularizer), requirement(regularizer))
+        traits = needs_rows(regularizer), standardizes(regularizer), requirement(regularizer)
+        return _Custom(Closure.of(regularizer), *traits)
     if not compact or not isinstance(regularizer, Friedman | LinearShrinkage):
         return regularizer
     # Pooling makes a compact model larger, so a share that is known to be 0 is left out.
@@ -87,6 +96,7 @@ class _Custom:
 
     closure: Closure
     needs_rows: bool = static()
+    standardize: bool = static()
     requirement: str = static()
 
     def __call__(self, moments: Moments) -> Moments:
@@ -138,7 +148,7 @@ class LinearShrinkage:
 
     def __call__(self, moments: Moments) -> Moments:
         pooling, shrinkage, ridge = self.settings(len(moments.shrinkage), moments.shrinkage.dtype)
-        unit = moments.scale if self.standardize else jnp.ones_like(moments.scale)
+        unit = moments.unit(self.standardize)
         if self.pooling is not None:
             borrowed = pooling * moments.divisors.sum()
             shares = divide(borrowed, (1 - pooling) * moments.by_group(moments.divisors) + borrowed)
@@ -146,8 +156,7 @@ class LinearShrinkage:
         if self.shrinkage is not None:
             moments = moments.shrink(shrinkage, unit)
         if self.ridge is not None:
-            amounts = ridge if self.standardize else ridge * moments.scale.mean()
-            moments = moments.replace(covariance=moments.covariance.add_diagonal(amounts, unit))
+            moments = moments.replace(covariance=moments.covariance.add_diagonal(ridge, unit))
         return moments.replace(shrinkage=nan_if(jnp.isnan(pooling), shrinkage + ridge))
 
     def leave_one_out(self, intensity: Array | None) -> Self:
@@ -179,9 +188,13 @@ class Friedman:
 
 @pytree
 class Ridge:
-    """Add `amount` times the pooled within-class variances to each covariance's diagonal."""
+    """Add `amount` times the pooled within-class variances to each covariance's diagonal.
+
+    Without `standardize`, every column gets `amount` times the mean of those variances.
+    """
 
     amount: ArrayLike
+    standardize: bool = static(default=True)
 
     requirement: ClassVar[str] = "amount must be finite and not negative."
 
@@ -189,21 +202,53 @@ class Ridge:
         return Ridge.leave_one_out(self, None)(moments)
 
     def leave_one_out(self, intensity: Array | None) -> LinearShrinkage:
-        return LinearShrinkage(ridge=_scalar(self.amount))
+        return LinearShrinkage(ridge=_scalar(self.amount), standardize=self.standardize)
 
 
-def _held_intensity(_: Any, intensity: Array | None) -> LinearShrinkage | None:
+@pytree
+class TowardPooled:
+    """Shrink each class's covariance S_k toward the pooled one S, which is itself shrunk:
+
+        Σ_k = (1−s)·S_k + s·((1−γ)·S + γ·(tr S/d)·I),   for s = `share` and γ = `shrinkage`.
+
+    Unlike `Friedman`'s, the target is the same for all classes, so the size of a class with few
+    rows is not taken on trust. `standardize` is as there.
+    """
+
+    share: ArrayLike
+    shrinkage: ArrayLike
+    standardize: bool = static(default=True)
+
+    requirement: ClassVar[str] = "share and shrinkage must lie between 0 and 1."
+
+    def __call__(self, moments: Moments) -> Moments:
+        share, shrinkage = (
+            SHARE.or_nan(jnp.full_like(moments.shrinkage, _scalar(value)))
+            for value in (self.share, self.shrinkage)
+        )
+        unit, added = moments.unit(self.standardize), share * shrinkage
+        level = mean_variance(moments.pooled(), unit)
+        pooled = _pooling_exactly(lambda own: own.pool(divide(share - added, 1 - added)), moments)
+        covariance = pooled.covariance.scaled(1 - added).add_diagonal(added * level, unit)
+        return moments.replace(covariance=covariance, shrinkage=added)
+
+
+def _held_intensity(rule: Any, intensity: Array | None) -> LinearShrinkage | None:
     """Without a row, the intensity stays that of all the rows."""
-    return None if intensity is None else LinearShrinkage(shrinkage=intensity)
+    if intensity is None:
+        return None
+    return LinearShrinkage(shrinkage=intensity, standardize=rule.standardize)
 
 
 @pytree
 class LedoitWolf:
     """Shrink toward a multiple of the identity by the intensity of Ledoit and Wolf (2004).
 
-    It works on standardised residuals: each class's, or the pooled ones if `shared`. It reads their
-    fourth moments, so it needs `fit`; `estimate` takes `OAS`.
+    It works on each class's residuals, or the pooled ones if `shared`. They are standardised unless
+    `standardize` is False. It needs `fit` for their fourth moments; `estimate` takes `OAS`.
     """
+
+    standardize: bool = static(default=True)
 
     needs_rows: ClassVar[bool] = True
     leave_one_out = _held_intensity
@@ -211,22 +256,25 @@ class LedoitWolf:
     def __call__(self, moments: Moments) -> Moments:
         to_likelihood = divide(moments.by_group(moments.divisors), moments.by_group(moments.counts))
         sample, rows = moments.covariance.scaled(to_likelihood), moments.by_group(moments.rows)
-        return moments.shrink(identity_intensity(sample, moments.scale, rows, moments.fourth))
+        unit = moments.unit(self.standardize)
+        return moments.shrink(identity_intensity(sample, unit, rows, moments.fourth), unit)
 
 
 @pytree
 class OAS:
     """Shrink toward a multiple of the identity by the oracle-approximating intensity.
 
-    The rule is that of Chen, Wiesel, Eldar and Hero (2010) in scikit-learn's form, on standardised
-    residuals: each class's, or the pooled ones if `shared`.
+    The rule is that of Chen, Wiesel, Eldar and Hero (2010) in scikit-learn's form, on each class's
+    residuals, or the pooled ones if `shared`. They are standardised unless `standardize` is False.
     """
+
+    standardize: bool = static(default=True)
 
     leave_one_out = _held_intensity
 
     def __call__(self, moments: Moments) -> Moments:
-        rows = moments.by_group(moments.rows)
-        return moments.shrink(identity_intensity(moments.covariance, moments.scale, rows))
+        rows, unit = moments.by_group(moments.rows), moments.unit(self.standardize)
+        return moments.shrink(identity_intensity(moments.covariance, unit, rows), unit)
 
 
 @pytree
@@ -247,14 +295,17 @@ class ShrunkenCentroids:
     def __call__(self, moments: Moments) -> Moments:
         threshold = AMOUNT.or_nan(jnp.full_like(moments.shrinkage, _scalar(self.threshold)))
         errors, growth = centroid_errors(moments)
-        steps = threshold[0] * errors
-        centre = moments.centre()[None]
-        gaps = moments.offsets - centre
         return moments.replace(
-            offsets=centre + jnp.sign(gaps) * jnp.maximum(jnp.abs(gaps) - steps, 0),
+            offsets=shrunken(moments.offsets, moments.centre()[None], threshold[0] * errors),
             covariance=moments.covariance.add_diagonal(jnp.ones_like(threshold), growth),
             shrinkage=threshold,
         )
+
+
+def shrunken(means: Array, centre: Array, steps: Array) -> Array:
+    """The means, moved toward the centre by these steps, and no further than to it."""
+    gaps = means - centre
+    return centre + jnp.sign(gaps) * jnp.maximum(jnp.abs(gaps) - steps, 0)
 
 
 def centroid_errors(moments: Moments) -> tuple[Array, Array]:

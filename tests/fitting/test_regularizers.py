@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from sklearn import covariance as peers
 from sklearn import covariance as sk
 from sklearn import datasets
 
@@ -207,3 +208,46 @@ def test_a_changed_value_outside_a_regularizer_is_seen_and_an_unchanged_one_is_n
         change()
         assert key() != before
     check(4)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("shared", [True, False])
+def test_raw_rules_are_scikit_learns_on_the_residuals(shared):
+    x, y = random_data(n=60, d=5)
+    x = np.c_[x * np.geomspace(1, 30, 5), np.ones(60)]
+    residuals = x - textbook(x, y)[1][y]
+    parts = [residuals if shared else residuals[y == k] for k in range(3)]
+    for rule, peer in (gda.LedoitWolf, peers.ledoit_wolf), (gda.OAS, peers.oas):
+        params = gda.fit(x, y, shared=shared, unbiased=False, regularizer=rule(standardize=False))
+        close(params.covariances, [peer(part, assume_centered=True)[0] for part in parts], 1e-9)
+    plain, level = textbook(x, y, shared=shared)[2], (residuals**2).sum() / 57 / 6
+    params = gda.fit(x, y, shared=shared, regularizer=gda.Ridge(0.2, standardize=False))
+    close(params.covariances, plain + 0.2 * level * np.eye(6), 1e-9)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_raw_rule_is_raw_in_em_and_in_leave_one_out():
+    x, y = random_data(n=60, d=5)
+    x, rule = x * np.geomspace(1, 30, 5), gda.LedoitWolf(standardize=False)
+    params = gda.fit(x, y, regularizer=rule, unbiased=False)
+    mixture, _ = gda.fit_mixture(None, x, y, num_components=1, regularizer=rule)
+    close(mixture.shrinkage[:, 0], params.shrinkage, 1e-6)
+    held = gda.LinearShrinkage(shrinkage=params.shrinkage, standardize=False)
+    ours, same = (
+        gda.select.loo_log_posterior(x, y, regularizer=one, unbiased=False) for one in (rule, held)
+    )
+    close(ours, same, 1e-9)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("n", "d"), [(60, 5), (18, 130)], ids=["narrow", "wide"])
+@pytest.mark.parametrize("standardize", [True, False])
+def test_toward_pooled_follows_its_formula(n, d, standardize):
+    x, y = random_data(n=n, d=d)
+    x *= np.geomspace(1, 30, d)
+    own, pooled = textbook(x, y)[2], textbook(x, y, shared=True)[2][0]
+    target = np.diag(pooled.diagonal()) if standardize else np.eye(d) * pooled.trace() / d
+    params = gda.fit(x, y, regularizer=gda.TowardPooled(0.3, 0.2, standardize))
+    close(params.covariances, 0.7 * own + 0.3 * (0.8 * pooled + 0.2 * target), 1e-9)
+    with pytest.raises(ValueError, match="share and shrinkage must lie"):
+        gda.fit(x, y, regularizer=gda.TowardPooled(1.5, 0.2, standardize))

@@ -25,17 +25,19 @@ from gdajax.fitting.regularizers import (
     Regularizer,
     Ridge,
     ShrunkenCentroids,
+    TowardPooled,
 )
 from gdajax.fitting.stats import Stats, merge, merge_all, summarize
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
-from gdajax.models import Mixture, Model, Params
+from gdajax.models import Calibrated, Mixture, Model, Params
 from gdajax.models.construction import from_moments
 from gdajax.models.student import Student
 from gdajax.scoring.decisions import conditional_risk, decide
 from gdajax.scoring.fisher import FisherBasis, fisher_basis, project, reduce_rank
 from gdajax.scoring.geometry import Boundary, Ellipsoids, boundary, ellipsoids, transform, whiten
 from gdajax.scoring.imputation import impute
+from gdajax.scoring.linear import LinearWeights, haufe_patterns, linear_weights
 from gdajax.scoring.sampling import sample, sample_features
 from gdajax.scoring.scores import (
     log_density,
@@ -50,20 +52,22 @@ from gdajax.scoring.scores import (
 
 __all__ = ["fit", "summarize", "merge", "merge_all", "estimate", "from_moments", "diagnose"]
 __all__ += ["fit_mixture", "fit_student", "fit_incomplete", "select_mixture", "save", "load"]
-__all__ += ["Model", "Params", "Mixture", "Student", "Stats", "Moments", "Diagnosis"]
+__all__ += ["Model", "Params", "Mixture", "Student", "Calibrated", "Stats", "Moments", "Diagnosis"]
 __all__ += ["Kind", "LowRank", "Origin", "pytree", "static"]
 __all__ += ["Regularizer", "Friedman", "Ridge", "LinearShrinkage"]
-__all__ += ["LedoitWolf", "OAS", "ShrunkenCentroids"]
+__all__ += ["LedoitWolf", "OAS", "ShrunkenCentroids", "TowardPooled"]
 __all__ += ["log_likelihood", "log_joint", "log_posterior", "log_density", "mahalanobis_sq"]
 __all__ += ["predict", "predict_proba", "decide", "conditional_risk", "responsibilities"]
 __all__ += ["sample", "sample_features", "impute"]
 __all__ += ["boundary", "Boundary", "ellipsoids", "Ellipsoids", "transform", "whiten"]
 __all__ += ["fisher_basis", "FisherBasis", "project", "reduce_rank"]
+__all__ += ["linear_weights", "LinearWeights", "haufe_patterns"]
 __all__ += ["FallbackWarning", "FewRowsWarning", "PrecisionWarning"]
 __all__ += ["CollapseWarning", "ConvergenceWarning", "FormatError"]
 __all__ += [
     "bayes",
     "calibration",
+    "conformal",
     "metrics",
     "outliers",
     "select",
@@ -75,7 +79,17 @@ __all__ += [
 sys.meta_path.append(MovedClasses())
 
 if TYPE_CHECKING:
-    from gdajax import bayes, calibration, metrics, outliers, select, simulate, streaming, train
+    from gdajax import (
+        bayes,
+        calibration,
+        conformal,
+        metrics,
+        outliers,
+        select,
+        simulate,
+        streaming,
+        train,
+    )
     from gdajax import mcmc as mcmc
     from gdajax import plot as plot
     from gdajax import sklearn as sklearn
@@ -92,7 +106,7 @@ else:
     # What is built on the core loads on first use. That keeps the import quick, and free of
     # optional packages.
     _MODULES = {"bayes", "calibration", "metrics", "outliers", "select", "simulate", "streaming"}
-    _MODULES |= {"em", "train", "mcmc", "plot", "sklearn"}
+    _MODULES |= {"conformal", "em", "train", "mcmc", "plot", "sklearn"}
     _STORAGE = {"FormatError", "load", "save"}
 
     def __getattr__(name):

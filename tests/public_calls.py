@@ -9,7 +9,18 @@ import numpy as np
 
 import gdajax as gda
 from examples.exchangeable import Exchangeable
-from gdajax import bayes, calibration, mcmc, metrics, outliers, select, simulate, streaming, train
+from gdajax import (
+    bayes,
+    calibration,
+    conformal,
+    mcmc,
+    metrics,
+    outliers,
+    select,
+    simulate,
+    streaming,
+    train,
+)
 from gdajax._base.pytree import map_nodes
 from tests.own_model import Laplace
 from tests.support import random_data
@@ -17,6 +28,7 @@ from tests.support import random_data
 X, Y = random_data(n=36, d=3)
 KEY = jax.random.key(7)
 LOSS = np.r_[1 - np.eye(3), np.full((1, 3), 0.3)]
+RUNS = np.arange(36) // 4
 OBSERVED = np.array([True, False, True])
 # Full covariances have tests of their own, and their repairs would take most of the time here.
 QUICK = {"num_classes": 3, "covariance": "diagonal"}
@@ -35,6 +47,11 @@ MODELS = {
     "Student": lambda: gda.Student(gda.fit(X, Y), jnp.array([3.0, 5.0, 30.0])),
     "Mixture": lambda: gda.Mixture.of(gda.fit(X, np.arange(36) % 6), [[1, 2]] * 3),
     "Posterior": lambda: bayes.fit(X, Y, **QUICK),
+    "Calibrated": lambda: gda.Calibrated(
+        (quick_fit(X, Y), quick_fit(X + 1, Y, shared=True)),
+        *map(jnp.array, ([2.0, 0.5], [0.7, 0.3], 0.01)),
+        df=(5.0, None),
+    ),
     "own model": lambda: jax.tree.map(jnp.asarray, Laplace.fit(X, Y)),
 }
 
@@ -101,6 +118,7 @@ OF_ANY_MODEL = {
     gda.log_density: gda.log_density,
     gda.conditional_risk: lambda m, x: gda.conditional_risk(m, x, LOSS),
     gda.decide: lambda m, x: gda.decide(m, x, LOSS),
+    conformal.outlier_scores: conformal.outlier_scores,
     gda.sample: lambda m, x: gda.sample(KEY, m, 5),
     gda.sample_features: lambda m, x: gda.sample_features(KEY, m, Y[:5]),
 }
@@ -133,6 +151,8 @@ CALLS = {
     gda.transform: lambda x, y: moments(gda.transform(model("naive Bayes", x), x[0], x[1])),
     gda.project: lambda x, y: gda.project(lda(x), x),
     gda.fisher_basis: lambda x, y: gda.fisher_basis(lda(x)),
+    gda.linear_weights: lambda x, y: gda.linear_weights(lda(x)),
+    gda.haufe_patterns: lambda x, y: [gda.haufe_patterns(lda(x), rows) for rows in (None, x)],
     gda.reduce_rank: lambda x, y: gda.reduce_rank(lda(x), 1).means,
     bayes.fit: lambda x, y: moments(bayes.fit(x, y, **QUICK)),
     bayes.from_stats: lambda x, y: moments(bayes.from_stats(stats(x, y))),
@@ -149,6 +169,9 @@ CALLS = {
     bayes.predictive: lambda x, y: bayes.predictive(draws(x), x),
     bayes.credible_interval: lambda x, y: bayes.credible_interval(draws(x), x),
     bayes.uncertainty: lambda x, y: bayes.uncertainty(draws(x), x),
+    calibration.calibrate: lambda x, y: gda.log_posterior(
+        calibration.calibrate(model("naive Bayes", x), scores(x, y), y), x
+    ),
     calibration.fit_temperature: lambda x, y: calibration.fit_temperature(scores(x, y), y)[0],
     calibration.apply_temperature: lambda x, y: calibration.apply_temperature(scores(x, y), 2.0),
     calibration.shift_class_prior: lambda x, y: calibration.shift_class_prior(
@@ -157,9 +180,27 @@ CALLS = {
     calibration.estimate_class_prior: lambda x, y: calibration.estimate_class_prior(
         scores(0.1 * x, y), [1, 1, 1], tolerance=1e-15
     )[0],
+    conformal.set_thresholds: lambda x, y: conformal.set_thresholds(
+        scores(x, y), y, level=0.7, by_class=True
+    ),
+    conformal.prediction_sets: lambda x, y: conformal.prediction_sets(scores(x, y), x[0]),
+    conformal.outlier_threshold: lambda x, y: conformal.outlier_threshold(
+        x[:, 0], outliers_are="high", weights=y + 1
+    ),
+    conformal.outlier_p_values: lambda x, y: conformal.outlier_p_values(
+        x[:, 1:], held_out=x[:, 0], outliers_are="low"
+    ),
+    conformal.kfold_outlier_scores: lambda x, y: conformal.kfold_outlier_scores(
+        KEY, quick_fit, x, y, num_folds=2, num_classes=3
+    ),
     metrics.log_loss: lambda x, y: metrics.log_loss(scores(x, y), y),
     metrics.brier_score: lambda x, y: metrics.brier_score(scores(x, y), y),
     metrics.error_rate: lambda x, y: metrics.error_rate(scores(x, y), y),
+    metrics.auc: lambda x, y: metrics.auc(scores(x, y), y),
+    metrics.balanced_accuracy: lambda x, y: metrics.balanced_accuracy(scores(x, y), y),
+    metrics.confusion_matrix: lambda x, y: metrics.confusion_matrix(
+        scores(x, y), y, weights=x[:, 0] ** 2
+    ),
     metrics.reliability: lambda x, y: metrics.reliability(scores(x, y), y),
     metrics.calibration_error: lambda x, y: metrics.calibration_error(scores(x, y), y),
     outliers.p_values: lambda x, y: outliers.p_values(lda(x), x),
@@ -169,7 +210,9 @@ CALLS = {
     select.num_parameters: lambda x, y: select.num_parameters(model("Student", x)),
     select.box_m: lambda x, y: select.box_m(x, y, num_classes=3),
     select.wilks_lambda: lambda x, y: select.wilks_lambda(x, y, num_classes=3),
-    select.stratified_folds: lambda x, y: select.stratified_folds(KEY, y),
+    select.stratified_folds: lambda x, y: [
+        select.stratified_folds(KEY, y, groups=groups, num_classes=3) for groups in (None, RUNS)
+    ],
     select.kfold_log_posterior: lambda x, y: select.kfold_log_posterior(
         KEY, quick_fit, x, y, num_folds=2, num_classes=3
     ),
@@ -190,7 +233,7 @@ CALLS = {
     ),
     simulate.bootstrap_weights: lambda x, y: simulate.bootstrap_weights(KEY, y, stratified=True),
     simulate.permutation_test: lambda x, y: simulate.permutation_test(
-        KEY, gap, x, y, replications=4, num_classes=3
+        KEY, gap, x, y, replications=4, num_classes=3, blocks=RUNS, correction="max"
     ),
     simulate.random_model: lambda x, y: moments(
         simulate.random_model(KEY, num_features=3, separation=x[0, 0] ** 2, **QUICK)
@@ -203,6 +246,17 @@ CALLS = {
         *(gda.from_moments(x[i : i + 2], np.eye(3), shared=True) for i in (0, 2))
     ),
     streaming.update: lambda x, y: moments(streaming.update(stats(x, y), 2 * x, y, retention=0.5)),
+    streaming.remove: lambda x, y: moments(
+        gda.estimate(streaming.remove(stats(x, y), x[:5], y[:5]))
+    ),
+    streaming.subtract: lambda x, y: (
+        streaming.subtract(
+            *(gda.summarize(x[:n], y[:n], num_classes=3) for n in (36, 5))
+        ).covariance.entries
+    ),
+    streaming.remove_class: lambda x, y: moments(
+        gda.estimate(streaming.remove_class(stats(x, y), 1))
+    ),
     streaming.forget: lambda x, y: moments(streaming.forget(stats(x, y), 0.5)),
     streaming.grow: lambda x, y: streaming.grow(stats(x, y), 4).covariance.entries,
     train.unconstrain: lambda x, y: constrained(x),

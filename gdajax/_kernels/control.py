@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from gdajax._kernels.devices import typed_alike
 
 T = TypeVar("T")
+
+UNUSED_NAN = 0x7FC0DEAD
 
 
 @custom_vmap
@@ -74,3 +77,16 @@ def in_two_attempts(
 
     state: T = lax.fori_loop(0, 2, step, start)
     return state
+
+
+def waiting_for(earlier: Any, array: Array) -> Array:
+    """The array, once the work for the `earlier` arrays is done.
+
+    It keeps two batches of LAPACK calls from running at once; see `in_small_batches`. The link is
+    a test that XLA cannot know to fail: for a NaN with a payload that no arithmetic gives.
+    """
+    firsts = [leaf.ravel()[0] for leaf in jax.tree.leaves(earlier) if leaf.size]
+    if not firsts:
+        return array
+    bits = lax.bitcast_convert_type(jnp.float32(lax.stop_gradient(sum(firsts))), "int32")
+    return jnp.where(bits == UNUSED_NAN, jnp.zeros_like(array), array)

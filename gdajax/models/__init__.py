@@ -1,7 +1,9 @@
-"""The classifiers: Gaussian, Student t and mixture."""
+"""The classifiers: Gaussian, Student t, mixture and calibrated."""
 
 from gdajax.models.base import Model, check_model, normalise_prior
+from gdajax.models.calibrated import Calibrated, gaussian_fit, uncalibrated
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture, Sharing
 
-__all__ = ["Mixture", "Model", "Params", "Sharing", "check_model", "normalise_prior"]
+__all__ = ["Calibrated", "Mixture", "Model", "Params", "Sharing"]
+__all__ += ["check_model", "gaussian_fit", "normalise_prior", "uncalibrated"]

@@ -68,6 +68,7 @@ def check_model(model: Any, expected: type[Model] = Model) -> None:
     """Raise unless this is one model of the expected type, without batch axes."""
     if not isinstance(model, expected):
         hint = " An iterative fit returns (model, info)." if isinstance(model, tuple) else ""
+        hint = " Its uncalibrated fit is model.base." if hasattr(model, "temperatures") else hint
         raise TypeError(f"Expected a {expected.__name__}, not {type(model).__name__}.{hint}")
     if batch := model.origin.high.shape[:-1]:
         raise ValueError(

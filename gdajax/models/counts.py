@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from gdajax._base.programs import is_traced, jit
 from gdajax.kinds import kind_of
 from gdajax.models.base import Model
+from gdajax.models.calibrated import Calibrated
 from gdajax.models.gaussian import Params
 from gdajax.models.mixture import Mixture
 from gdajax.models.student import Student
@@ -65,6 +66,11 @@ def _gaussian_parameters(model: Params) -> Array:
     classes, width = model.present.sum(-1), _wide(model.kept_features.sum(-1))
     covariances = kind_of(model.kind).num_parameters(width, _wide(1 if model.shared else classes))
     return classes - 1 + classes * width + covariances
+
+
+@num_parameters.register(Calibrated)
+def _base_parameters(model: Calibrated) -> Array:
+    return num_parameters(model.base)
 
 
 @num_parameters.register(Student)

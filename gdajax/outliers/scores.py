@@ -10,13 +10,15 @@ from gdajax._kernels.arithmetic import matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
 from gdajax.kinds import kind_of
-from gdajax.models import Params, check_model
+from gdajax.models import Calibrated, Params, gaussian_fit
 from gdajax.outliers._nulls import distance_null, tempered
 from gdajax.scoring.evaluation import evaluate
 from gdajax.scoring.scores import kept_distances, mahalanobis_scorer
 
 
-def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
+def p_values(
+    params: Params | Calibrated, x: Data, *, observed: Data | None = None
+) -> Float[Array, "... k"]:
     """The chance that a new row of class k lies further from its mean than x does.
 
     For known parameters, that is P(χ²_d > D_k²), where d counts the columns that are kept and
@@ -37,7 +39,7 @@ def p_values(params: Params, x: Data, *, observed: Data | None = None) -> Float[
         >>> print(f"{p_values(fitted, [1.96])[0]:.3f}")
         0.232
     """
-    check_model(params, Params)
+    params = gaussian_fit(params)
     kind_of(params.kind, "p_values")
     return evaluate(_tail_probabilities, params, x, observed)
 
@@ -57,7 +59,7 @@ def _tail_probabilities(params: Params, _: None) -> Scorer:
 
 
 def relative_mahalanobis(
-    params: Params, x: Data, *, observed: Data | None = None
+    params: Params | Calibrated, x: Data, *, observed: Data | None = None
 ) -> Float[Array, "..."]:
     """min_k D_k²(x) − D₀²(x), which is large for an outlier (Ren and others, 2021).
 
@@ -72,7 +74,7 @@ def relative_mahalanobis(
         >>> [f"{score:.1f}" for score in relative_mahalanobis(params, [[0.0, 0.0], [3.0, 5.0]])]
         ['9.0', '-0.9']
     """
-    check_model(params, Params)
+    params = gaussian_fit(params)
     return evaluate(relative_scorer, params, x, observed)
 
 

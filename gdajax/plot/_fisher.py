@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from gdajax._base.arrays import Data
-from gdajax.models import Params
+from gdajax.models import Calibrated, Params, gaussian_fit
 from gdajax.models.construction import from_moments
 from gdajax.plot._outlines import Floats, exact_means
 from gdajax.plot._plane import check_drawable, check_labels
@@ -60,7 +60,7 @@ def _histograms(
 
 
 def projection(
-    params: Params,
+    params: Params | Calibrated,
     x: Data,
     y: Data | None = None,
     *,
@@ -94,6 +94,7 @@ def projection(
         'Fisher coordinate 0 (100%)'
     """
     check_drawable(params)
+    params = gaussian_fit(params, shared=True)
     basis = fisher_basis(params)
     chosen = _chosen(coordinates, np.flatnonzero(np.asarray(basis.scaling).any(0)).tolist())
     shares = np.asarray(basis.explained_ratio)

@@ -11,7 +11,7 @@ from gdajax._base.checks import PROPER_SHARE
 from gdajax._base.programs import jit
 from gdajax._kernels.arithmetic import matmul
 from gdajax.bayes import Posterior
-from gdajax.models import Mixture, Model, Params
+from gdajax.models import Mixture, Model, Params, uncalibrated
 from gdajax.models.student import Student
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -76,7 +76,7 @@ def outlines(model: Model, columns: Sequence[int], mass: float | Sequence[float]
     if masses.ndim > 1:
         raise ValueError(f"mass must be one or more numbers in a flat list, not {mass}.")
     PROPER_SHARE.check_each(masses, "mass")
-    params, weights, df, spread = _parts(model)
+    params, weights, df, spread = _parts(uncalibrated(model))
     centres, weights = exact_means(params)[:, list(columns)], np.asarray(weights, float)
     selector = np.array(columns)[:, None] == np.arange(model.num_features)
     matrices = np.broadcast_to(np.asarray(_covariances_of(params, selector)), (len(centres), 2, 2))

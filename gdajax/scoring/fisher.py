@@ -13,7 +13,7 @@ from gdajax._base.programs import jit_with
 from gdajax._kernels.arithmetic import divide, matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
-from gdajax.models import Params, check_model
+from gdajax.models import Calibrated, Params, gaussian_fit
 from gdajax.scoring.evaluation import evaluate
 
 
@@ -31,7 +31,6 @@ class FisherBasis(NamedTuple):
 
 
 def _rank(params: Params, rank: int | None) -> int:
-    check_model(params, Params)
     if not params.shared:
         raise ValueError(
             "Fisher's coordinates need one covariance for all classes: fit with shared=True."
@@ -64,17 +63,20 @@ def _centred_basis(params: Params, rank: int) -> FisherBasis:
     return FisherBasis(centre, scaling.T, values, divide(values, (weighted**2).sum()))
 
 
-def fisher_basis(params: Params, *, rank: int | None = None) -> FisherBasis:
+def fisher_basis(params: Params | Calibrated, *, rank: int | None = None) -> FisherBasis:
     """The directions that separate the class means best, for their within-class variance.
 
     There are `rank` of them, by default min(K − 1, d), whatever the data. On each, the first class
     that is off centre lies on the negative side.
     """
+    params = gaussian_fit(params, shared=True)
     basis: FisherBasis = _centred_basis(params, _rank(params, rank))
     return basis._replace(centre=params.origin.place(basis.centre[None])[0])
 
 
-def project(params: Params, x: Data, *, rank: int | None = None) -> Float[Array, "... r"]:
+def project(
+    params: Params | Calibrated, x: Data, *, rank: int | None = None
+) -> Float[Array, "... r"]:
     """Fisher's coordinates of the rows. Within each class they have the identity covariance.
 
     Example:
@@ -84,6 +86,7 @@ def project(params: Params, x: Data, *, rank: int | None = None) -> Float[Array,
         [[-1.]
          [ 1.]]
     """
+    params = gaussian_fit(params, shared=True)
     return evaluate(_projector, params, x, extra=_centred_basis(params, _rank(params, rank)))
 
 
@@ -91,11 +94,12 @@ def _projector(params: Params, basis: FisherBasis) -> Scorer:
     return lambda x: matmul(x - basis.centre[None], basis.scaling)
 
 
-def reduce_rank(params: Params, rank: int) -> Params:
+def reduce_rank(params: Params | Calibrated, rank: int) -> Params:
     """The model that classifies by the first `rank` of Fisher's coordinates alone.
 
     Its means are moved into the span of those directions. Its covariance is unchanged.
     """
+    params = gaussian_fit(params, shared=True)
     return _reduce_rank(params, _rank(params, rank))
 
 

@@ -1,7 +1,7 @@
 """Boundaries, whitening, ellipsoids and affine maps of a Gaussian classifier."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from gdajax._base.faults import Faults
 from gdajax._base.frames import row_labels
 from gdajax._base.origin import Origin
 from gdajax._base.programs import jit
+from gdajax._base.pytree import map_nodes
 from gdajax._kernels.arithmetic import all_finite, log, matmul, nan_if, sqrt, two_sum
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
@@ -24,8 +25,10 @@ from gdajax.covariance import Covariance
 from gdajax.covariance.dependence import drop_dependent
 from gdajax.covariance.full import FullCovariance, RootCovariance
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models import Params, check_model
+from gdajax.models import Calibrated, Params, gaussian_fit
 from gdajax.scoring.evaluation import evaluate
+
+Gaussian = TypeVar("Gaussian", Params, Calibrated)
 
 
 class Boundary(NamedTuple):
@@ -46,7 +49,6 @@ class Ellipsoids(NamedTuple):
 
 
 def _check_dense(params: Params, what: str) -> None:
-    check_model(params, Params)
     groups = 1 if params.shared else params.num_classes
     size, way_out = groups * params.num_features**2, "Reduce the features first, with transform."
     what = f"{what} in {params.num_features:,} dimensions"
@@ -62,7 +64,7 @@ def _group(params: Params, k: Array) -> Array | int:
     return 0 if params.shared else k
 
 
-def boundary(params: Params, a: ArrayLike, b: ArrayLike) -> Boundary:
+def boundary(params: Params | Calibrated, a: ArrayLike, b: ArrayLike) -> Boundary:
     """The log-odds of class a against class b, as a quadratic in x. It is 0 on their boundary.
 
     The quadratic part is zero for the shared kinds.
@@ -73,6 +75,7 @@ def boundary(params: Params, a: ArrayLike, b: ArrayLike) -> Boundary:
         >>> [part.tolist() for part in boundary(params, 1, 0)]
         [[[0.0]], [2.0], -2.0]
     """
+    params = gaussian_fit(params)
     _check_dense(params, "A boundary")
     count = params.num_classes
     return _boundary(params, check_class_number(a, count, "a"), check_class_number(b, count, "b"))
@@ -95,13 +98,15 @@ def _boundary(params: Params, a: Array, b: Array) -> Boundary:
     return Boundary(quadratic, linear - 2 * bent, constant)
 
 
-def whiten(params: Params, x: Data, k: ArrayLike | None = None) -> Float[Array, "... d"]:
+def whiten(
+    params: Params | Calibrated, x: Data, k: ArrayLike | None = None
+) -> Float[Array, "... d"]:
     """Coordinates in which class k is a standard normal: L_k⁻¹(x − μ_k), with Σ_k = L_k·L_kᵀ.
 
     With a shared covariance, `k` may be left out; the centre is then Σ_k π_k·μ_k. Dropped columns
     give 0. A low-rank model uses another square root of Σ_k.
     """
-    check_model(params, Params)
+    params = gaussian_fit(params, shared=k is None)
     if k is None and not params.shared:
         raise ValueError("Each class has its own covariance, so whiten needs the class k.")
     number = None if k is None else check_class_number(k, params.num_classes, "k")
@@ -114,7 +119,7 @@ def _whitener(params: Params, k: Array | None) -> Scorer:
     return lambda x: factor.whiten((x - centre[None])[None])[0]
 
 
-def ellipsoids(params: Params, mass: ArrayLike = 0.95) -> Ellipsoids:
+def ellipsoids(params: Params | Calibrated, mass: ArrayLike = 0.95) -> Ellipsoids:
     """For each class, the level set of its density that holds this much of its probability.
 
     Example:
@@ -123,6 +128,7 @@ def ellipsoids(params: Params, mass: ArrayLike = 0.95) -> Ellipsoids:
         >>> print(f"{ellipsoids(params, 0.95).radii[0, 0]:.2f}")
         3.92
     """
+    params = gaussian_fit(params)
     _check_dense(params, "Ellipsoids")
     return _ellipsoids(params, PROPER_SHARE.check(mass, "mass"))
 
@@ -139,7 +145,7 @@ def _ellipsoids(params: Params, mass: Array) -> Ellipsoids:
     return Ellipsoids(params.means, axes, jnp.broadcast_to(radii, shape))
 
 
-def transform(params: Params, matrix: Data, shift: Data = 0.0) -> Params:
+def transform(params: Gaussian, matrix: Data, shift: Data = 0.0) -> Gaussian:
     """The model of A·x + shift: the means become A·μ_k + shift, and the covariances A·Σ_k·Aᵀ.
 
     `matrix` is `(m, d)`, which gives full covariances; or a scale for each column `(d,)`, which
@@ -152,7 +158,11 @@ def transform(params: Params, matrix: Data, shift: Data = 0.0) -> Params:
         >>> print(transform(celsius, 1.8, 32.0).means.round(1).tolist())
         [[32.0], [212.0]]
     """
-    check_model(params, Params)
+    gaussian_fit(params)
+    return map_nodes(Params, lambda part: _transformed(part, matrix, shift), params)
+
+
+def _transformed(params: Params, matrix: Data, shift: Data) -> Params:
     names = params.origin.names
     index, matrix = row_labels(matrix), aligned(matrix, "matrix", names)
     shift = aligned(shift, "shift", index if matrix.ndim == 2 else names or index)

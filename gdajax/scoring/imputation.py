@@ -18,7 +18,7 @@ from gdajax._base.rows import class_numbers
 from gdajax._kernels.arithmetic import log, matmul
 from gdajax._kernels.devices import on_devices
 from gdajax._kernels.loops import map_rows
-from gdajax.models import Mixture, Model, Params, check_model
+from gdajax.models import Mixture, Model, Params, check_model, uncalibrated
 from gdajax.models.discriminant import class_probabilities
 from gdajax.scoring.evaluation import query_rows
 
@@ -110,6 +110,7 @@ def impute(
         [2.0, 11.0]
     """
     check_model(model)
+    model = uncalibrated(model)
     rows, prior = query_rows(model, x), check_class_prior(class_prior, model.num_classes)
     labels = None if y is None else class_numbers(for_padding(as_array(y, "y")), model.num_classes)
     if labels is not None:

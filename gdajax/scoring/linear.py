@@ -12,7 +12,7 @@ from gdajax._base.programs import jit
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide, log, matmul, sqrt
 from gdajax._kernels.spectral import principal_axes
-from gdajax.models import Params, check_model
+from gdajax.models import Calibrated, Params, gaussian_fit
 from gdajax.models.gaussian import over_batch
 
 # Along a direction, the scores are taken not to vary if their spread is under this many steps of
@@ -27,8 +27,8 @@ class LinearWeights(NamedTuple):
     intercepts: Float[Array, "*batch k"]
 
 
-def _has_batch_axes(params: Params) -> bool:
-    return isinstance(params, Params) and params.offsets.ndim > 2
+def _has_batch_axes(params: Params | Calibrated) -> bool:
+    return isinstance(params, Params | Calibrated) and params.class_prior.ndim > 1
 
 
 def _check_linear(params: Params, caller: str) -> None:
@@ -39,7 +39,7 @@ def _check_linear(params: Params, caller: str) -> None:
         )
 
 
-def linear_weights(params: Params) -> LinearWeights:
+def linear_weights(params: Params | Calibrated) -> LinearWeights:
     """The weights `(K, d)` and intercepts `(K,)` of a shared kind, in the units of x.
 
     With μ̄ = Σ_k π_k·μ_k, they are w_k = Σ⁻¹(μ_k − μ̄) and log π_k − w_kᵀ(μ_k + μ̄)/2. Those of the
@@ -54,7 +54,7 @@ def linear_weights(params: Params) -> LinearWeights:
     """
     if _has_batch_axes(params):
         return over_batch(linear_weights, params)
-    check_model(params, Params)
+    params = gaussian_fit(params, shared=True)
     _check_linear(params, "linear_weights")
     return linear_form(params)[0]
 
@@ -77,7 +77,7 @@ def linear_form(params: Params) -> tuple[LinearWeights, Float[Array, ""]]:
 
 
 def haufe_patterns(
-    params: Params, x: Data | None = None, *, weights: Data | None = None
+    params: Params | Calibrated, x: Data | None = None, *, weights: Data | None = None
 ) -> Float[Array, "*batch k d"]:
     """How each column moves with each of a linear model's scores (Haufe et al., 2014).
 
@@ -102,7 +102,7 @@ def haufe_patterns(
     """
     if _has_batch_axes(params):
         return over_batch(lambda one: haufe_patterns(one, x, weights=weights), params)
-    check_model(params, Params)
+    params = gaussian_fit(params, shared=True)
     _check_linear(params, "haufe_patterns")
     if x is None:
         if weights is not None:

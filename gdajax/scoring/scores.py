@@ -15,7 +15,15 @@ from gdajax._base.arrays import Data
 from gdajax._base.checks import check_class_prior
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import best_index, log_softmax, log_sum_exp, softmax
-from gdajax.models import Mixture, Model, Params, check_model
+from gdajax.models import (
+    Calibrated,
+    Mixture,
+    Model,
+    Params,
+    check_model,
+    gaussian_fit,
+    uncalibrated,
+)
 from gdajax.models.discriminant import discriminants, finite_rows_only
 from gdajax.scoring.evaluation import OfDiscriminants, Prepare, evaluate
 
@@ -111,14 +119,14 @@ def log_density(
 
 
 def mahalanobis_sq(
-    params: Params, x: Data, *, observed: Data | None = None
+    params: Params | Calibrated, x: Data, *, observed: Data | None = None
 ) -> Float[Array, "... k"]:
     """(x − μ_k)ᵀ Σ_k⁻¹ (x − μ_k) for each class; infinite for a class that had no rows.
 
     A row that leaves the subspace of the n training rows, by z units in the dropped columns, gets
     2·log(n + 1)·(1 + z²) more.
     """
-    check_model(params, Params)
+    params = gaussian_fit(params)
     return evaluate(mahalanobis_scorer, params, x, observed)
 
 
@@ -138,5 +146,6 @@ def responsibilities(
         >>> responsibilities(Mixture.of(parts, [[1, 1]]), [0.0]).tolist()
         [[0.5, 0.5]]
     """
+    model = uncalibrated(model)
     check_model(model, Mixture)
     return evaluate(_within_classes, model, x, observed)

@@ -9,12 +9,12 @@ from jaxtyping import Float
 from gdajax._base.programs import jit_with
 from gdajax.covariance import Covariance, Factor, FullCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
-from gdajax.models import Params, check_model
+from gdajax.models import Calibrated, Params, gaussian_fit
 
 Row = Callable[[Params, FullCovariance | DiagonalCovariance, Array], Array]
 
 
-def bhattacharyya(params: Params) -> Float[Array, "k k"]:
+def bhattacharyya(params: Params | Calibrated) -> Float[Array, "k k"]:
     """The Bhattacharyya distance B between each pair of classes; NaN for a class with no rows.
 
     With Σ = (Σ_a + Σ_b)/2 and δ = μ_a − μ_b, B = δᵀΣ⁻¹δ/8 + ½·log(|Σ|/√(|Σ_a|·|Σ_b|)). The Bayes
@@ -26,16 +26,16 @@ def bhattacharyya(params: Params) -> Float[Array, "k k"]:
         >>> bhattacharyya(params).tolist()
         [[0.0, 0.5], [0.5, 0.0]]
     """
-    check_model(params, Params)
+    params = gaussian_fit(params)
     return _between_classes(params, _bhattacharyya_row, 1 / 8)
 
 
-def kl_divergence(params: Params) -> Float[Array, "k k"]:
+def kl_divergence(params: Params | Calibrated) -> Float[Array, "k k"]:
     """Entry (a, b) is KL(class a ‖ class b), in nats; NaN for a class with no rows.
 
     With δ = μ_a − μ_b, it is ½·(tr(Σ_b⁻¹Σ_a) − d + δᵀΣ_b⁻¹δ + log|Σ_b| − log|Σ_a|).
     """
-    check_model(params, Params)
+    params = gaussian_fit(params)
     return _between_classes(params, _kl_row, 1 / 2)
 
 

@@ -11,7 +11,7 @@ from gdajax._base.checks import check_count
 from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import divide, log, matmul, sqrt
 from gdajax._kernels.loops import cached_chunks
-from gdajax.models import Model, Params, check_model
+from gdajax.models import Calibrated, Model, Params, check_model, gaussian_fit, uncalibrated
 from gdajax.scoring.scores import predict, predict_proba
 from gdajax.simulate.sources import Sampler, Truth, draw, split_truth
 
@@ -31,7 +31,7 @@ def has_exact_error(model: Model, truth: Model | None) -> bool:
     return model.shared and model.num_classes == truth.num_classes == 2
 
 
-def linear_error(model: Params, truth: Params) -> Float[Array, ""]:
+def linear_error(model: Params, truth: Params | Calibrated) -> Float[Array, ""]:
     """The exact error rate of a two-class model with a shared covariance, under Gaussian classes.
 
     The rule's log-odds wᵀx + c are Gaussian within each true class, so the error is
@@ -44,7 +44,7 @@ def linear_error(model: Params, truth: Params) -> Float[Array, ""]:
         0.1587
     """
     check_model(model, Params)
-    check_model(truth, Params)
+    truth = gaussian_fit(truth)
     if not has_exact_error(model, truth):
         raise ValueError(
             f"An exact error needs two classes and a model with shared=True, not {model} under "
@@ -104,7 +104,7 @@ def bayes_error(key: Array, truth: Model, *, num_draws: int = 100_000) -> ErrorR
         >>> print(f"{bayes_error(jax.random.key(0), truth).value:.4f}")
         0.1587
     """
-    return true_error(key, truth, truth, num_draws=num_draws)
+    return true_error(key, uncalibrated(truth), truth, num_draws=num_draws)
 
 
 @jit_with(3, 4)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from gdajax.models import Model, check_model
+from gdajax.models import Model, check_model, uncalibrated
 from gdajax.scoring.sampling import sample
 
 Sampler: TypeAlias = Callable[[Array, int], tuple[Any, Any]]
@@ -14,10 +14,10 @@ Truth: TypeAlias = Model | Sampler
 
 
 def split_truth(truth: Truth) -> tuple[Model | None, Sampler | None]:
-    """The model or the sampling function, with None for the other."""
+    """The model that draws the rows, or the sampling function, with None for the other."""
     if isinstance(truth, Model):
         check_model(truth)
-        return truth, None
+        return uncalibrated(truth), None
     if not callable(truth):
         raise TypeError(
             f"truth must be a model or a function (key, n) -> (x, y), not {type(truth).__name__}."

@@ -20,10 +20,10 @@ from gdajax.covariance.diagonal import DiagonalCovariance, DiagonalFactor
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.covariance.woodbury import WoodburyCovariance, WoodburyFactor, no_extra
 from gdajax.fitting.regularizers import OAS, Friedman, LedoitWolf, Ridge, ShrunkenCentroids
-from gdajax.fitting.stats import Stats
+from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
-from gdajax.models import Mixture, Model
+from gdajax.models import Calibrated, Mixture, Model
 from gdajax.models.gaussian import Digits, Params
 from gdajax.models.sample import guessed_sample
 from gdajax.models.student import Student
@@ -37,9 +37,10 @@ TYPES: dict[str, tuple[type, str, str]] = {
         "origin offsets factor class_prior counts shrinkage fallback cause sample digits",
         "kind shared",
     ),
-    "Stats": (Stats, "origin count_parts mean_weight offsets covariance", "kind shared"),
+    "Stats": (Stats, "origin count_parts mean_weight offsets covariance rounding", "kind shared"),
     "Mixture": (Mixture, "components mixing class_prior", "shared"),
     "Student": (Student, "params df", ""),
+    "Calibrated": (Calibrated, "members temperatures shares floor", "df"),
     "Posterior": (Posterior, "params df mean_strength concentration stats prior stated", ""),
     "Conjugate": (Conjugate, "offsets mean_strength scatter df concentration support", ""),
     "Prior": (Prior, "mean scale strength mean_strength concentration df", ""),
@@ -60,12 +61,13 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "LowRankFactor": (WoodburyFactor, "source core support", ""),
     "LowRank": (LowRank, "", "rank"),
 }
-WHOLE = (Params, Stats, Mixture, Student, Posterior)
+WHOLE = (Params, Stats, Mixture, Student, Posterior, Calibrated)
 """The types that can be a file's content. The others are their parts."""
 
 # The fields that version 1 lacks, by type, each with the way to make it from the other fields.
 ADDED: dict[str, dict[str, Callable[[dict[str, Any]], Any]]] = {
     "Params": {"sample": guessed_sample, "digits": lambda _: None},
+    "Stats": {"rounding": lambda fields: no_rounding(fields["offsets"])},
     "LowRankCovariance": {"extra": no_extra, "keeps_shape": lambda _: False},
 }
 
@@ -117,6 +119,8 @@ def encode(node: Any, store: Callable[[str, Any], NDArray[Any]], path: str = "")
     """A part of a model as JSON data. Each array goes to `store`, under its dotted path."""
     if node is None:
         return None
+    if isinstance(node, tuple) and all(isinstance(item, Model) for item in node):
+        return [encode(item, store, f"{path}.{at}") for at, item in enumerate(node)]
     if not dataclasses.is_dataclass(node):
         array = store(path, node)
         return {"array": path, "shape": list(array.shape), "dtype": array.dtype.name}

@@ -16,7 +16,7 @@ from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import log, matmul, sqrt
 from gdajax.covariance import FullFactor
 from gdajax.kinds import kind_of
-from gdajax.models import Mixture, Params, check_model
+from gdajax.models import Mixture, Params, check_model, uncalibrated
 
 M = TypeVar("M", Params, Mixture)
 
@@ -102,12 +102,14 @@ def _constrain(constrain: "Constrain[Any]", free: Free) -> Any:
     return replace(model, class_prior=_reweighted(model.class_prior, free["class_prior"]))
 
 
-def check_trainable(model: Any) -> None:
-    """Raise unless this is one Gaussian or mixture model."""
+def trainable(model: Any) -> Any:
+    """One Gaussian or mixture model. A calibration would not survive training, so it is dropped."""
+    model = uncalibrated(model)
     check_model(model)
     if not isinstance(model, Params | Mixture):
         raise TypeError(f"Only a Params or a Mixture can be trained, not a {type(model).__name__}.")
     kind_of(model.kind, "train")
+    return model
 
 
 def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
@@ -125,8 +127,7 @@ def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
         >>> constrain(free).means.tolist()
         [[2.0], [12.0]]
     """
-    check_trainable(model)
-    return _unconstrain(model)
+    return _unconstrain(trainable(model))
 
 
 @jit

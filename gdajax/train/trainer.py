@@ -73,7 +73,7 @@ def fit(
         >>> print(f"{info.losses[0]:.2f} to {info.losses[-1]:.2f}")
         0.51 to 0.44
     """
-    coordinates.check_trainable(model)
+    model = coordinates.trainable(model)
     rows = labelled_rows(model, x, y, weights)
     if batch_size is not None:
         batch_size = check_count(batch_size, "batch_size")

@@ -1,8 +1,6 @@
 """An outlier score for any model, of new rows or of the training rows out of fold."""
 
-import functools
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +8,15 @@ from jax import Array
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data
-from gdajax._base.origin import Origin
-from gdajax._base.padding import map_padded
-from gdajax._base.programs import jit
-from gdajax._base.pytree import pytree
+from gdajax._base.rows import Rows
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import log_sum_exp
 from gdajax.fitting import methods
-from gdajax.models import Mixture, Model, Params, check_model
+from gdajax.models import Mixture, Model, Params, check_model, uncalibrated
 from gdajax.models.discriminant import discriminants
 from gdajax.outliers.scores import relative_scorer
 from gdajax.scoring.evaluation import evaluate
-from gdajax.select import kfold_log_posterior
+from gdajax.select.folds import out_of_fold
 
 # Distances grow as a fit loses rows, more than posteriors change, so few rows are left out.
 DEFAULT_FOLDS = 10
@@ -64,6 +59,7 @@ def _gaussians_in(model: Model) -> Params | None:
 
 
 def _outlier_scorer(model: Model, _: None) -> Scorer:
+    model = uncalibrated(model)
     joint, params = discriminants(model, None, relative=False), _gaussians_in(model)
     if params is None:
         return lambda x: -log_sum_exp(joint(x))
@@ -79,47 +75,6 @@ def _outlier_scorer(model: Model, _: None) -> Scorer:
         return weight * jnp.fmax(relative(x), -count) - log_sum_exp(joint(x))
 
     return scores
-
-
-@pytree
-class _Screen(Model):
-    """Two classes, ordinary rows and outliers, whose log-odds are a model's outlier score."""
-
-    model: Model
-
-    @property
-    def origin(self) -> Origin:  # type: ignore[override]
-        return self.model.origin
-
-    @property
-    def class_prior(self) -> Array:  # type: ignore[override]
-        return jnp.full(2, 0.5, self.model.class_prior.dtype)
-
-    def scorer(self, *, relative: bool) -> Scorer:
-        scorer = _outlier_scorer(self.model, None)
-
-        def both(x: Array) -> Array:
-            # The larger of the two is 0, so that an infinite score stays one.
-            scores = scorer(x)
-            return jnp.stack([-jnp.maximum(scores, 0), jnp.minimum(scores, 0)], -1)
-
-        return both
-
-    def scoring_cost(self) -> int:
-        return self.model.scoring_cost()
-
-
-def _screened(method: methods.Method) -> methods.Method:
-    """The method with a `_Screen` as its result. Its parameters and bound options stay visible."""
-    if isinstance(method, functools.partial):
-        return functools.partial(_screened(method.func), *method.args, **method.keywords)
-    methods.parameters_of(method)  # It refuses what is not a function.
-
-    @functools.wraps(method)
-    def screened(*arguments: Any, **options: Any) -> Model:
-        return _Screen(methods.model_and_info(method(*arguments, **options))[0])
-
-    return screened
 
 
 def kfold_outlier_scores(
@@ -150,11 +105,9 @@ def kfold_outlier_scores(
     """
     if num_folds is None and folds is None:
         num_folds = DEFAULT_FOLDS
-    options: Any = {"num_folds": num_folds, "folds": folds, "groups": groups, "weights": weights}
-    log_p = kfold_log_posterior(key, _screened(method), x, y, num_classes=num_classes, **options)
-    return map_padded(_log_odds, log_p, cost=log_p.shape[1])
+    rows = Rows.of(x, y, weights, num_classes).labelled()
 
+    def scores_of(model: Model) -> Array:
+        return outlier_scores(model, x)
 
-@jit
-def _log_odds(log_p: Array) -> Array:
-    return log_p[:, 1] - log_p[:, 0]
+    return out_of_fold(key, method, x, rows, scores_of, num_folds, folds, groups)

@@ -1,12 +1,10 @@
 """Leave-one-out without correlations, where an estimate costs no more than scoring a row does."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from gdajax._base.arrays import AnyArray
@@ -17,7 +15,7 @@ from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.loops import map_each_row
 from gdajax._kernels.softmax import log_softmax
 from gdajax.covariance import Moments
-from gdajax.fitting.regularizers import LinearShrinkage, centroid_errors
+from gdajax.fitting.regularizers import centroid_errors
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import structure_of
 from gdajax.select._downdates import LEAST_LEFT, Rule, Sample, downdate, held_prior, refit_missing
@@ -78,19 +76,6 @@ def loo_independent(sample: Sample, rule: Rule) -> Float[Array, "n k"]:
     """The leave-one-out log-posteriors for a diagonal or spherical kind."""
     stats = _class_variances(sample)
     return refit_missing(_by_downdates(sample, stats, rule), sample, rule, stats.count_parts)
-
-
-def loo_independent_kinds(sample: Sample, rules: list[Rule]) -> Iterator[Array]:
-    """`loo_independent` for rules that differ only in their kind, and have no regularizer.
-
-    Each is naive Bayes, fully pooled or fully shrunk, so one program serves them all, unless a
-    downdate of some class's own variances fails.
-    """
-    pooling, shrinkage = np.array([(r.shared, r.kind == "spherical") for r in rules], float).T
-    forms = LinearShrinkage(pooling, shrinkage, standardize=False)
-    stacked = replace(rules[0], regularizer=forms, kind="diagonal", shared=False)
-    log_p, lacking = _each(sample, _class_variances(sample), stacked, np.arange(len(rules)), None)
-    yield from (loo_independent(sample, rule) for rule in rules) if lacking else [log_p]
 
 
 def centroid_thresholds(sample: Sample, unbiased: bool, count: int) -> Float[Array, " thresholds"]:

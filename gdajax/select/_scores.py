@@ -1,12 +1,12 @@
 """Scores of leave-one-out posteriors, and the choice among them."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 from jaxtyping import Bool, Float
 
 from gdajax._base.arrays import AnyArray
@@ -25,10 +25,17 @@ SCORES: dict[str, Metric] = {"brier": brier_score, "log_loss": log_loss, "error"
 TIE = 1e-6
 
 
+@functools.cache
+def _shortfall(metric: Metric) -> Metric:
+    """1 − metric. One function for each metric, since it keys a compilation."""
+    return lambda log_p, y, weights: 1 - metric(log_p, y, weights=weights)
+
+
 def metric_of(score: Score) -> Metric:
-    """The function that a `score` option stands for."""
+    """The function to minimise that a `score` option stands for."""
     if callable(score):
-        return score
+        maximised = getattr(getattr(score, "func", score), "greater_is_better", False)
+        return _shortfall(score) if maximised else score
     if score not in SCORES:
         raise ValueError(
             f"score must be one of {', '.join(map(repr, SCORES))} or a function "
@@ -87,14 +94,14 @@ def comparable(parts: list[Measured]) -> tuple[Float[Array, "metrics c"], Float[
     return jnp.where(complete[None], scores.T, jnp.nan), parts[0].chance
 
 
-@jit
-def choose(scores: Float[Array, " c"], strength: Array, chance: ArrayLike) -> Array:
+def choose(scores: AnyArray, strength: AnyArray, chance: Any) -> Any:
     """The position of the least score. Among ties, it is that of the greatest strength."""
-    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    xp = scores.__array_namespace__()
+    scores = xp.where(xp.isnan(scores), np.inf, scores)
     least = scores.min()
-    gain = jnp.nan_to_num(jnp.abs(chance - least), posinf=0)
-    tied = scores <= least + TIE * gain + 8 * jnp.finfo(scores.dtype).eps * jnp.abs(least)
-    return jnp.where(tied, strength, -jnp.inf).argmax()
+    gain = xp.nan_to_num(xp.abs(chance - least), posinf=0)
+    tied = scores <= least + TIE * gain + 8 * xp.finfo(scores.dtype).eps * xp.abs(least)
+    return xp.where(tied, strength, -np.inf).argmax()
 
 
 def measure(

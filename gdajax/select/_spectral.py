@@ -89,8 +89,7 @@ def _frame(
 ) -> _Frame:
     rotated = sample.x.shape[1] > len(sample.x)
     stats = sample.stats("diagonal", True) if rotated else sample.stats("full", shared)
-    unit = stats.moments(unbiased=unbiased).scale
-    unit = unit * units if standardize else jnp.full_like(unit, unit.mean())
+    unit = stats.moments(unbiased=unbiased).unit(standardize) * units
     scales, width = inverse_sqrt(unit), (unit > 0).sum(dtype=unit.dtype)
     rows = stats.origin.centre(sample.x) * scales[None]
     if not rotated:

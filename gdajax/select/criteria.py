@@ -8,7 +8,7 @@ from gdajax._base.faults import shows_nan
 from gdajax._base.programs import jit
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import nan_if
-from gdajax.models import Model, check_model
+from gdajax.models import Model, check_model, uncalibrated
 from gdajax.models.counts import num_parameters
 from gdajax.scoring.scores import log_joint
 
@@ -39,7 +39,7 @@ def _deviance(model: Model, x: Data, y: Data, weights: Data | None) -> tuple[Arr
     """−2·ℓ, and the total weight."""
     check_model(model)
     rows = Rows.of(x, y, weights, model.num_classes)
-    joint = log_joint(model, x)
+    joint = log_joint(uncalibrated(model), x)
     scored = Rows(joint, rows.y, rows.weights, rows.num_classes, None)
     totals: tuple[Array, Array] = _totals(scored.standard_chunk())
     if shows_nan(totals[0]):

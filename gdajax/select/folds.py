@@ -1,5 +1,6 @@
 """Cross-validation in stratified, grouped or given folds, for any fitting function."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from gdajax._base.programs import is_eager, is_traced, jit_with
 from gdajax._base.rows import PASSES, Rows, class_numbers
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.fitting import methods
+from gdajax.models import Model
 from gdajax.scoring.sampling import keeps_first_draws
 from gdajax.scoring.scores import log_posterior
 from gdajax.select._balancing import balance
@@ -143,6 +145,28 @@ def kfold_log_posterior(
         0.0
     """
     rows = Rows.of(x, y, weights, num_classes).labelled()
+
+    def scores_of(model: Model) -> Any:
+        scores = log_posterior(model, x)
+        # A method that counts the classes itself misses a last one that this fold took away.
+        absent = max(rows.num_classes - scores.shape[1], 0)
+        xp: Any = np if on_host(scores) else jnp
+        return xp.pad(xp.asarray(scores), ((0, 0), (0, absent)), constant_values=-np.inf)
+
+    return out_of_fold(key, method, x, rows, scores_of, num_folds, folds, groups)
+
+
+def out_of_fold(
+    key: Array,
+    method: methods.Method,
+    x: Data,
+    rows: Rows,
+    scores_of: Callable[[Model], Any],
+    num_folds: int | None,
+    folds: Data | None,
+    groups: Data | None,
+) -> Array:
+    """Each row's entry in `scores_of(model)`, for the model that was fitted without its fold."""
     bound, given = methods.bound_weights(method, len(rows.y)), rows.weights
     if bound is not None:
         given = bound * (np.ones(len(rows.y), np.float32) if given is None else given)
@@ -159,7 +183,7 @@ def kfold_log_posterior(
 
     xp: Any = jnp if traced else np
 
-    def add_fold(log_p: Array | None, fold: Array | int) -> Array:
+    def add_fold(earlier: Array | None, fold: Array | int) -> Array:
         kept, index = _stand_ins(xp, xp.asarray(numbers), fold, (fold + 1) % count)
         options = {"weights": whole * kept}
         if not by_weight:
@@ -171,24 +195,22 @@ def kfold_log_posterior(
         result = methods.call(
             method, jax.random.fold_in(key, fold), *training, rows.num_classes, **options
         )
-        scores = log_posterior(methods.model_and_info(result)[0], x)
-        # A method that counts the classes itself misses a last one that this fold took away.
-        absent = max(rows.num_classes - scores.shape[1], 0)
-        host = on_host(scores) and not is_traced(log_p)  # There a new row count compiles nothing.
+        scores = scores_of(methods.model_and_info(result)[0])
+        host = on_host(scores) and not is_traced(earlier)  # There a new row count compiles nothing.
         own: Any = np if host else jnp
-        scores = own.pad(own.asarray(scores), ((0, 0), (0, absent)), constant_values=-np.inf)
-        joined: Array = scores if log_p is None else own.where(kept[:, None], log_p, scores)
+        scores, kept = own.asarray(scores), kept.reshape(-1, *[1] * (scores.ndim - 1))
+        joined: Array = scores if earlier is None else own.where(kept, earlier, scores)
         return joined
 
     if traced:
         each = lax.map(lambda fold: add_fold(None, fold), jnp.arange(count, dtype=jnp.int32))
-        own = jnp.take_along_axis(each, jnp.asarray(numbers)[None, :, None], 0)[0]
+        own: Array = each[numbers, jnp.arange(len(numbers))]
         return nan_if(jnp.min(numbers) < 0, own)
     # A plain loop lets the method raise, warn and choose its kind, as it does on its own.
-    log_p = add_fold(None, 0)
+    earlier = add_fold(None, 0)
     for fold in range(1, count):
-        log_p = add_fold(log_p, fold)
-    placed: Array = jax.device_put(log_p)
+        earlier = add_fold(earlier, fold)
+    placed: Array = jax.device_put(earlier)
     return placed
 
 

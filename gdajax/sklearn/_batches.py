@@ -35,8 +35,9 @@ class Batch(NamedTuple):
         live = True if self.weights is None else self.weights != 0
         if at := first_index(~np.isfinite(self.x).all(1) & live):
             raise ValueError(
-                f"Row {at[0]} of X contains NaN or infinity. Only GaussianClassifier.fit takes NaN "
-                "cells; otherwise impute them, or give the row a sample_weight of 0."
+                f"Row {at[0]} of X contains NaN or infinity. The fit of GaussianClassifier and of "
+                "AutoClassifier takes NaN cells; otherwise impute them, or give the row a "
+                "sample_weight of 0."
             )
 
     def take(self, rows: NDArray[np.intp]) -> "Batch":

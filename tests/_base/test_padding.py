@@ -34,6 +34,10 @@ def known(y):
     return np.arange(len(y)) % 4 > 0
 
 
+def runs(y):
+    return np.arange(len(y)) // 20
+
+
 CALLS = {
     "fit": scores,
     "weights": lambda x, y: gda.fit(x, y, weights=weights(y), regularizer=gda.LedoitWolf()).means,
@@ -62,6 +66,12 @@ CALLS = {
     "tune": lambda x, y: select.tune_centroids(x, y, num_thresholds=3)[1].scores,
     "best": lambda x, y: np.sort(select.best(x, y)[1].table["brier"]),
     "folds": lambda x, y: select.kfold_log_posterior(KEY, gda.fit, x, y, num_folds=3),
+    "groups": lambda x, y: select.kfold_log_posterior(KEY, gda.fit, x, y, groups=runs(y)),
+    "own folds": lambda x, y: select.kfold_log_posterior(KEY, gda.fit, x, y, folds=runs(y)),
+    "auc": lambda x, y: metrics.auc(scores(x, y), y),
+    "confusion": lambda x, y: metrics.confusion_matrix(scores(x, y), y, weights=weights(y)),
+    "patterns": lambda x, y: gda.haufe_patterns(gda.fit(x, y, shared=True), x),
+    "remove": lambda x, y: streaming.remove(gda.summarize(x, y), x, y, weights=known(y)).means,
     "bic": lambda x, y: select.bic(gda.fit(x, y), x, y),
     "wilks": select.wilks_lambda,
 }

@@ -1,4 +1,4 @@
-"""Tuning, the automatic choice and k-fold, against refits in NumPy."""
+"""Tuning and k-fold, against refits in NumPy."""
 
 from functools import partial
 
@@ -8,9 +8,8 @@ import pandas as pd
 import pytest
 
 import gdajax as gda
-from gdajax.select import best, kfold_log_posterior, stratified_folds, tune_centroids, tune_friedman
+from gdajax.select import kfold_log_posterior, stratified_folds, tune_centroids, tune_friedman
 from gdajax.select._scores import choose, strengths
-from gdajax.select.automatic import FINE_SHRINKAGE, NUM_THRESHOLDS
 from gdajax.select.grids import POOLING
 from tests.select.brute import (
     brier,
@@ -23,6 +22,7 @@ from tests.select.brute import (
 from tests.support import KINDS, close, gaussian_posterior, random_data, textbook
 
 X, Y = random_data(n=36, d=4)
+FINE_SHRINKAGE, NUM_THRESHOLDS = (0.0, 0.01, 0.04, 0.1, 0.25, 0.5, 0.75, 1.0), 12
 UNIT, KEY = pooled_variances(X, Y), jax.random.key(0)
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -41,7 +41,6 @@ def test_ties_go_to_the_more_regularised():
     apart = X + 100 * np.eye(3, 4)[Y]
     _, tuning = tune_friedman(apart, Y, shrinkage=FINE_SHRINKAGE)
     assert (tuning.pooling, tuning.shrinkage) == (1, 1)
-    assert best(apart, Y)[1].name.startswith("ShrunkenCentroids")
     strength = strengths([np.array([0, 0, 1, 1.0]), np.array([0, 1, 0, 1.0])])
     assert choose(np.array([0.1, 0.1, 0.1, np.nan]), strength, 0.5) == 1
 
@@ -57,23 +56,21 @@ def test_the_units_and_origin_of_a_score_change_no_choice():
 
 
 def test_equal_large_weights_score_as_the_likeliest_fit_to_the_rows_does():
-    weighted, plain = best(X, Y, weights=np.full(len(Y), 1e9))[1], best(X, Y, unbiased=False)[1]
-    weighted, plain = (pd.DataFrame(c.table).set_index("model") for c in (weighted, plain))
-    names = [name for name in plain.index if not name.startswith("Shrunken")]
-    close(weighted.loc[names], plain.loc[names], 1e-7)
     unshrunk = refits(X, Y, lambda x, y: shrunken_centroids(x.repeat(99, 0), y.repeat(99), 0))
     tuning = tune_centroids(X, Y, weights=np.full(len(Y), 99.0), num_thresholds=NUM_THRESHOLDS)[1]
     close(tuning.scores[0], brier(unshrunk, Y), 1e-9)
 
 
 def test_a_grid_that_is_scored_in_parts_gives_the_same_table(monkeypatch):
-    whole = best(X, Y)[1].table
+    whole = tune_friedman(X, Y, shrinkage=FINE_SHRINKAGE)[1].scores
     monkeypatch.setattr("gdajax.select.grids.MOST_HELD", 4 * 3 * len(Y))
-    parts = best(X, Y)[1].table
-    close(parts["brier"], whole["brier"], 1e-12)
-    assert dict(zip(parts["model"], parts["error"], strict=True)) == pytest.approx(
-        dict(zip(whole["model"], whole["error"], strict=True))
-    )
+    close(tune_friedman(X, Y, shrinkage=FINE_SHRINKAGE)[1].scores, whole, 1e-12)
+
+
+def test_a_metric_of_which_more_is_better_is_not_minimised():
+    _, tuning = tune_friedman(X, Y, shrinkage=FINE_SHRINKAGE, score=gda.metrics.auc)
+    log_p = gda.select.loo_friedman_grid(X, Y, shrinkage=FINE_SHRINKAGE).reshape(-1, len(Y), 3)
+    close(tuning.score, 1 - max(gda.metrics.auc(one, Y) for one in log_p), 1e-9)
 
 
 def test_a_singular_pair_is_never_chosen():
@@ -101,36 +98,6 @@ def test_centroid_tuning_refits_a_wild_row():
     close(tuning.scores[2], brier(refits(x, Y, rule), Y), 1e-6)
 
 
-def test_best_scores_every_candidate_as_refits_do():
-    model, choice = best(X, Y)
-    table = pd.DataFrame(choice.table).set_index("model")
-    names = "QDA", "LDA", "naive Bayes", "diagonal LDA", "spherical QDA", "nearest centroid"
-    expected = {
-        name: refits(X, Y, lambda x, y, kind=kind: textbook(x, y, **kind)[1:])
-        for name, kind in zip(names, KINDS, strict=True)
-    }
-    expected["Friedman(0.354, 0.1)"] = friedman_refits(X, Y, 0.354, 0.1, UNIT)
-    expected["ShrunkenCentroids(0)"] = refits(X, Y, partial(shrunken_centroids, threshold=0))
-    for name, p in expected.items():
-        loss = -np.log(p[np.arange(len(Y)), Y]).mean()
-        close(table.loc[name], [brier(p, Y), loss, (p.argmax(-1) != Y).mean()], 1e-9)
-    assert len(table) == 56 and table.brier.is_monotonic_increasing
-    assert choice.name == table.index[0] and choice.name in repr(choice)
-    close(model.covariances, gda.fit(X, Y, **choice.options).covariances, 0)
-
-
-def test_best_takes_other_candidates_and_weights_the_classes_to_a_prior():
-    prior, kinds = np.array([0.1, 0.1, 0.8]), {"bayes": KINDS[2], "lda": KINDS[3]}
-    model, choice = best(X, Y, candidates=kinds, class_prior=prior, score="log_loss")
-    weights, losses = (prior / np.bincount(Y))[Y], {}
-    for name, kind in kinds.items():
-        p = refits(X, Y, lambda x, y, kind=kind: textbook(x, y, **kind)[1:], prior)
-        losses[name] = -weights @ np.log(p[np.arange(len(Y)), Y])
-    close(choice.table["log_loss"], sorted(losses.values()), 1e-9)
-    assert choice.name == min(losses, key=losses.get)
-    close(model.class_prior, prior, 1e-12)
-
-
 def test_a_lone_row_does_not_spoil_the_scores():
     y = np.where(Y == 1, 0, Y)
     y[0] = 1
@@ -146,20 +113,13 @@ def test_a_lone_row_does_not_spoil_the_scores():
     close(tuning.scores[-1, 0], brier(np.array(p), y[1:]), 1e-9)
 
 
-@pytest.mark.parametrize("function", [best, tune_friedman, tune_centroids])
+@pytest.mark.parametrize("function", [tune_friedman, tune_centroids])
 def test_bad_input_is_named(function):
     options = {tune_friedman: {"shrinkage": FINE_SHRINKAGE}, tune_centroids: {"num_thresholds": 12}}
     with pytest.raises(ValueError, match="nan in row 3, column 1"):
         function(np.where(X[3, 1] == X, np.nan, X), Y, **options.get(function, {}))
     with pytest.raises(ValueError, match="score must be one of"):
         function(X, Y, score="accuracy")
-
-
-def test_best_says_why_it_cannot_be_traced():
-    with pytest.raises(TypeError, match="Use tune_friedman"):
-        jax.jit(best)(X, Y)
-    with pytest.raises(TypeError, match="candidates must map names"):
-        best(X, Y, candidates=[{"shared": True}])
 
 
 def test_folds_are_stratified_and_ignore_deleted_rows():

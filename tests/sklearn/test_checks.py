@@ -5,7 +5,7 @@ import os
 import pytest
 from sklearn.utils import estimator_checks
 
-from gdajax.sklearn import BayesianClassifier, GaussianClassifier, MixtureClassifier
+from gdajax.sklearn import AutoClassifier, BayesianClassifier, GaussianClassifier, MixtureClassifier
 
 # The checks' data sets are tiny, so that many are singular.
 pytestmark = pytest.mark.filterwarnings(
@@ -21,10 +21,11 @@ def test_check_estimator(estimator, check):
 
 
 @pytest.mark.skipif(
-    not os.environ.get("CI"), reason="it compiles EM for every shape in the checks; set CI=1"
+    not os.environ.get("CI"), reason="they compile a search for each shape; set CI=1"
 )
-def test_check_estimator_on_mixtures():
-    estimator_checks.check_estimator(MixtureClassifier(), on_skip=None)
+@pytest.mark.parametrize("estimator", [MixtureClassifier, AutoClassifier])
+def test_check_estimator_on_searches(estimator):
+    estimator_checks.check_estimator(estimator(), on_skip=None)
 
 
 @pytest.mark.filterwarnings("ignore:X .* feature names")

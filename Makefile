@@ -24,7 +24,7 @@ reference: $(VENV)/.dev
 	$(BIN)/pdoc --docformat google --output-directory site gdajax gdajax.mcmc gdajax.plot gdajax.sklearn
 
 # Those two variables would slow the peers' BLAS.
-bench: $(VENV)/.dev
+bench: $(VENV)/.bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
 
 $(BIN)/pip:

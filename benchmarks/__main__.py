@@ -22,6 +22,7 @@ MODULES = [
     "estimator",
     "studies",
     "selection",
+    "prediction",
     "em",
     "bayes",
     "accuracy",

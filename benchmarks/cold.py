@@ -151,7 +151,7 @@ def on_data(name, call):
 
 
 def best(x, y):
-    return gda.select.best(x, y)[0].offsets
+    return gda.select.best(x, y)[0]
 
 
 def grid_search(name):

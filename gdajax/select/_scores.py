@@ -52,11 +52,11 @@ def rows_to_score(rows: Rows, metric: Metric) -> Rows:
 class Measured(NamedTuple):
     """Some candidates' scores, each over the rows that it could score."""
 
-    scores: Float[Array, "c metrics"]
+    scores: Float[Array, " c"]
     scored: Bool[Array, "c n"]
     """Of the rows that say something about the choice."""
-    chance: Float[Array, " metrics"]
-    """The scores of predicting the prior."""
+    chance: Float[Array, ""]
+    """The score of predicting the prior."""
 
 
 @jit_with(3)
@@ -64,9 +64,9 @@ def _measure(
     parts: list[Array],
     sample: Sample,
     class_prior: Array | None,
-    metrics: tuple[Metric, ...],
+    metric: Metric,
 ) -> Measured:
-    """Each candidate's scores, with the classes weighted as the prior has them.
+    """Each candidate's score, with the classes weighted as the prior has them.
 
     The only row of a class says nothing about the choice, and is left out.
     """
@@ -79,19 +79,19 @@ def _measure(
         one = jnp.where(index < len(log_p), log_p[index % len(log_p)], log(prior)[None])
         scored = (weights != 0) & ~jnp.isnan(one).any(-1)
         one = jnp.where(scored[:, None], one, -float(np.log(sample.num_classes)))
-        values = [metric(one, labels, weights=jnp.where(scored, weights, 0)) for metric in metrics]
-        return jnp.stack(values).astype(one.dtype), scored
+        value = metric(one, labels, weights=jnp.where(scored, weights, 0))
+        return jnp.asarray(value).astype(one.dtype), scored
 
     scores, scored = map_each_row(of_one, jnp.arange(len(log_p) + 1), 2 * log_p[0].size)
     return Measured(scores[:-1], scored[:-1], scores[-1])
 
 
 @jit
-def comparable(parts: list[Measured]) -> tuple[Float[Array, "metrics c"], Float[Array, " metrics"]]:
+def comparable(parts: list[Measured]) -> tuple[Float[Array, " c"], Float[Array, ""]]:
     """The scores of all candidates, and of chance. One that lacks a row that another has is NaN."""
     scores, scored = (jnp.concatenate([part[i] for part in parts]) for i in range(2))
     complete = (scored == scored.any(0, keepdims=True)).all(1)
-    return jnp.where(complete[None], scores.T, jnp.nan), parts[0].chance
+    return jnp.where(complete, scores, jnp.nan), parts[0].chance
 
 
 def choose(scores: AnyArray, strength: AnyArray, chance: Any) -> Any:
@@ -108,7 +108,7 @@ def measure(
     parts: Iterable[Array],
     sample: Sample,
     class_prior: AnyArray | None,
-    metrics: tuple[Metric, ...],
+    metric: Metric,
 ) -> list[Measured]:
     """The scores of log-posteriors `(..., n, K)`. Small parts wait, to share a compilation."""
     results: list[Measured] = []
@@ -117,11 +117,11 @@ def measure(
         waiting.append(part)
         del part
         if 2 * sum(held.size for held in waiting) > MOST_HELD:
-            results.append(_measure(waiting, sample, class_prior, metrics))
+            results.append(_measure(waiting, sample, class_prior, metric))
             waiting = []
             if not is_traced(results[-1]):
                 results[-1].scores.block_until_ready()  # These are freed before the next are made.
-    return results + ([_measure(waiting, sample, class_prior, metrics)] if waiting else [])
+    return results + ([_measure(waiting, sample, class_prior, metric)] if waiting else [])
 
 
 def strengths(settings: Iterable[AnyArray]) -> Any:

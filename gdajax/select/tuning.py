@@ -106,7 +106,7 @@ def tune(
     rule = Rule(prior, None, covariance, *flags)
     parts, order = loo_over_grid(padded, lax.stop_gradient(sample), rule, regularizer, checked)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        measured = measure(parts, sample, prior, (metric,))
+        measured = measure(parts, sample, prior, metric)
     chosen, least, scores, values = _choose_point(measured, order, list(checked.values()))
     settings, tried = (dict(zip(checked, part, strict=True)) for part in (chosen, values))
     rule = replace(rule, regularizer=regularizer(**settings))
@@ -116,7 +116,7 @@ def tune(
 
 @jit
 def _choose_point(parts: list[Measured], order: Array, values: list[Array]) -> Any:
-    (scores,), (chance,) = comparable(parts)
+    scores, chance = comparable(parts)
     scores = jnp.zeros_like(scores).at[order].set(scores)
     values = [axis.astype(scores.dtype) for axis in values]
     settings = [axis.ravel() for axis in jnp.meshgrid(*values, indexing="ij")]

@@ -22,6 +22,7 @@ MODULES = [
     "estimator",
     "studies",
     "selection",
+    "kinds",
     "prediction",
     "em",
     "bayes",

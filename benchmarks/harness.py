@@ -2,6 +2,9 @@
 
 import multiprocessing
 import re
+import shutil
+import subprocess
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -53,6 +56,23 @@ def peak_gigabytes():
     """The most memory that this process has held, on Linux. `getrusage` counts its parent's too."""
     status = Path("/proc/self/status").read_text()
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e9
+
+
+def has_r_package(name):
+    probe = ["Rscript", "-e", f"library({name})"]
+    found = shutil.which("Rscript")
+    return bool(found) and not subprocess.run(probe, capture_output=True).returncode
+
+
+def run_r(script, inputs, outputs):
+    """Run a script where each input is a file of raw numbers, and read those that it writes."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, array in inputs.items():
+            array.tofile(folder / file)
+        (folder / "script.R").write_text(script)
+        subprocess.run(["Rscript", "script.R"], cwd=folder, check=True)
+        return {file: np.fromfile(folder / file) for file in outputs}
 
 
 def require_close(actual, expected, tolerance, what):

@@ -1,15 +1,10 @@
 """Leave-one-out beside R's MASS."""
 
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
-
 import jax
 import numpy as np
 
 from benchmarks.grid import make_data
-from benchmarks.harness import Table, measure, ms, ratio, require_close
+from benchmarks.harness import Table, has_r_package, measure, ms, ratio, require_close, run_r
 from gdajax.select import loo_log_posterior
 
 ROWS, FEATURES, CLASSES = 10**5, 32, 5
@@ -26,28 +21,15 @@ for (name in c("qda", "lda")) {{
 """
 
 
-def has_mass():
-    probe = ["Rscript", "-e", "library(MASS)"]
-    return (
-        bool(shutil.which("Rscript")) and not subprocess.run(probe, capture_output=True).returncode
-    )
-
-
 def mass_leave_one_out(x, y):
     """For "qda" and "lda", the best time of three runs, and the posteriors."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        x.tofile(folder / "x")
-        y.tofile(folder / "y")
-        (folder / "loo.R").write_text(MASS)
-        subprocess.run(["Rscript", "loo.R"], cwd=folder, check=True)
-        outputs = {model: np.fromfile(folder / model) for model in ("qda", "lda")}
+    outputs = run_r(MASS, {"x": x, "y": y}, ("qda", "lda"))
     return {model: (out[0], out[1:].reshape(ROWS, CLASSES)) for model, out in outputs.items()}
 
 
 def leave_one_out():
     x, y = make_data(ROWS, FEATURES, CLASSES, np.float64)
-    peers, rows = mass_leave_one_out(x, y) if has_mass() else {}, []
+    peers, rows = mass_leave_one_out(x, y) if has_r_package("MASS") else {}, []
     with jax.enable_x64(True):
         for model in ("qda", "lda"):
             ours = measure(lambda shared: loo_log_posterior(x, y, shared=shared), model == "lda")

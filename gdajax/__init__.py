@@ -17,6 +17,7 @@ from gdajax.fitting.diagnosis import (
 )
 from gdajax.fitting.estimation import estimate
 from gdajax.fitting.fit import fit
+from gdajax.fitting.penalties import Penalty, Roughness
 from gdajax.fitting.regularizers import (
     OAS,
     Friedman,
@@ -55,7 +56,7 @@ __all__ += ["fit_mixture", "fit_student", "fit_incomplete", "select_mixture", "s
 __all__ += ["Model", "Params", "Mixture", "Student", "Calibrated", "Stats", "Moments", "Diagnosis"]
 __all__ += ["Kind", "LowRank", "Origin", "pytree", "static"]
 __all__ += ["Regularizer", "Friedman", "Ridge", "LinearShrinkage"]
-__all__ += ["LedoitWolf", "OAS", "ShrunkenCentroids", "TowardPooled"]
+__all__ += ["LedoitWolf", "OAS", "ShrunkenCentroids", "TowardPooled", "Penalty", "Roughness"]
 __all__ += ["log_likelihood", "log_joint", "log_posterior", "log_density", "mahalanobis_sq"]
 __all__ += ["predict", "predict_proba", "decide", "conditional_risk", "responsibilities"]
 __all__ += ["sample", "sample_features", "impute"]

@@ -15,13 +15,13 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gdajax._base.arrays import AnyArray, Data, float_type
-from gdajax._base.checks import SHARE, check_class_number, check_count, check_flag
+from gdajax._base.checks import SHARE, check_class_number, check_count
 from gdajax._base.origin import Origin
 from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax.fitting.removal import subtract
 from gdajax.fitting.stats import Stats, check_stats, merge, no_rounding, summarize
-from gdajax.kinds import KindLike, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
 
 __all__ = ["empty", "forget", "grow", "remove", "remove_class", "subtract", "update"]
 
@@ -42,7 +42,9 @@ def empty(
     """
     count = check_count(num_classes, "num_classes")
     width = check_count(num_features, "num_features")
-    shared, structure = check_flag(shared, "shared"), structure_of(covariance)
+    covariance, shared = kind_and_sharing(covariance, shared)
+    kind_of(covariance).check(count, shared)
+    structure = structure_of(covariance)
     zeros = functools.partial(jnp.zeros, dtype=float_type(np.zeros(0, dtype)))
     entries = zeros((1 if shared else count, *[width] * structure.axes))
     offsets = zeros((count, width))

@@ -275,6 +275,7 @@ WITHOUT_GRADIENT |= {mcmc.sample, mcmc.sample_mixture}
 
 NOT_ARRAY_FUNCTIONS = {
     "their result's shape depends on the data": {gda.select_mixture, select.best, bayes.compare},
+    "they choose a structure": {select.rank_kinds},
     "they run on the host": {gda.save, gda.load, simulate.study, mcmc.to_arviz},
     "they take no array": {gda.pytree, gda.static, streaming.empty, simulate.friedman_setting},
     "they run under NumPyro's handlers": {mcmc.gaussian_model, mcmc.mixture_model, mcmc.replay},

@@ -53,6 +53,14 @@ def graded_eigenpairs(matrix: Array, rank: Array) -> tuple[Array, Array]:
     return _known_eigenpairs(matrix, values, axes[:, jnp.argsort(order)])
 
 
+def graded_axes(root: Array, rank: Array) -> Array:
+    """The eigenvectors of rootᵀ·root as rows, as `graded_eigenpairs` has them."""
+    fixed = lax.stop_gradient(root)
+    order = jnp.argsort(-(fixed**2).sum(0))
+    values, axes = _graded_svd(fixed[:, order], rank)
+    return _known_eigenpairs(matmul(root.T, root), values, axes[:, jnp.argsort(order)])[1]
+
+
 def _graded_svd(root: Array, rank: Array) -> tuple[Array, Array]:
     """The squared singular values of a square matrix, and its right singular vectors as rows.
 

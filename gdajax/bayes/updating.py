@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from gdajax._base.arrays import Data, as_array
-from gdajax._base.checks import check_class_prior, check_count, check_flag
+from gdajax._base.checks import check_class_prior, check_count
 from gdajax._base.faults import Faults, shows_nan
 from gdajax._base.programs import is_traced, jit
 from gdajax._base.rows import Rows
@@ -36,7 +36,7 @@ from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.ranges import out_of_range, small_columns
 from gdajax.fitting.sharpening import Source, with_roots_on_need
 from gdajax.fitting.stats import Stats, check_stats, merge, summarize_rows
-from gdajax.kinds import KindLike
+from gdajax.kinds import KindLike, kind_and_sharing
 from gdajax.models import Params, check_model, normalise_prior
 from gdajax.scoring.evaluation import borrowed_rows
 
@@ -108,10 +108,11 @@ def fit(
         >>> print(f"{gda.predict_proba(posterior, [0.5])[1]:.4f}")
         0.6176
     """
+    covariance, shared = kind_and_sharing(covariance, shared)
     family_of(covariance)
 
     def fit_rows(rows: Rows) -> Posterior:
-        stats = summarize_rows(rows, covariance, check_flag(shared, "shared"), axis_name)
+        stats = summarize_rows(rows, covariance, shared, axis_name)
         return posterior_of(stats, prior, class_prior, rows.check_values, rows, axis_name)
 
     return with_enough_digits(fit_rows, Rows.of(x, y, weights, num_classes))

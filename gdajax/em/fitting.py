@@ -57,7 +57,9 @@ def fit_mixture(
         x: rows `(n, d)`.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_components: M, or a count for each class. It is static under `jit`.
-        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` that supports `"em"`.
+        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` that supports `"em"`. One
+            of mclust's codes ties the components of all classes; with a code for each class, each
+            ties those of its own class.
         shared: False for a covariance for each component, `"class"` for one for each class, and
             True for one in all, which is Hastie and Tibshirani's mixture discriminant analysis.
         labeled: `(n,)`, True where the label is known. The other labels may hold anything.

@@ -13,7 +13,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Int
 
 from gdajax._base.arrays import Data, float_type, on_host
-from gdajax._base.checks import check_flag
 from gdajax._base.origin import Origin
 from gdajax._base.programs import is_traced, jit, jit_with
 from gdajax._base.pytree import pytree, static
@@ -35,7 +34,7 @@ from gdajax.em.starts import FromPlainFit
 from gdajax.fitting.precision import in_float32
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats, summarize_rows
-from gdajax.kinds import KindLike, kind_of, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
 from gdajax.models import Params
 
 # The lowest floor whose covariances the sums of products resolve in float64.
@@ -280,7 +279,8 @@ def fit_incomplete(
         3.0 2.7
     """
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
-    in_double, shared = rows.dtype == np.float64, check_flag(shared, "shared")
+    covariance, shared = kind_and_sharing(covariance, shared)
+    in_double = rows.dtype == np.float64
 
     def fit_with(rows: Rows, floor: ArrayLike) -> tuple[Params, Solution, Problem]:
         options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)

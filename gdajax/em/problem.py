@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +32,8 @@ from gdajax.fitting.regularizers import (
 from gdajax.fitting.repair import shrunk
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.fitting.step import Evidence
-from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of
+from gdajax.kinds.projection import Projection
 from gdajax.models import Params, Sharing
 from gdajax.scoring.scores import predict
 
@@ -144,6 +145,7 @@ class Problem:
     reference: Params
     class_prior: AnyArray | None
     regularizer: Regularizer | None
+    projection: Projection | None
     floor: ArrayLike
     tolerance: ArrayLike
     yields: bool = static()
@@ -158,7 +160,8 @@ class Problem:
     @property
     def independent(self) -> bool:
         """Whether each class has a likelihood of its own. A constraint may tie them together."""
-        return self.shared is not True and self.labeled is None and kind_of(self.stats.kind).plain
+        separable = kind_of(self.stats.kind).separable
+        return self.shared is not True and self.labeled is None and separable
 
     @classmethod
     def of(
@@ -174,9 +177,10 @@ class Problem:
     ) -> Self:
         """Check everything. `models` is the number of Gaussians that the fit holds for a class."""
         covariance, shared, class_prior, regularizer, floor, tolerance, max_steps = options
-        kind = kind_of(covariance, "em")
-        if shared != "class":
-            shared = checks.check_flag(shared, "shared, unless 'class',")
+        within = shared == "class"
+        tied = within or checks.check_flag(shared, "shared, unless 'class',")
+        covariance, shared = kind_and_sharing(covariance, tied)
+        kind, shared = kind_of(covariance, "em"), "class" if within else shared
         max_steps, width = checks.check_count(max_steps, "max_steps"), rows.x.shape[1]
         yields, floor = floor is None, FLOOR if floor is None else floor
         floor = checks.PROPER_SHARE.check(floor, "floor")
@@ -214,10 +218,11 @@ class Problem:
         stats, reference = plain_fit(rows, prior, regularized)
         chunk = centred_chunk(rows) if incomplete else rows.whole()
         # Constraints, regularizers and missing cells are tied to the columns as they are.
-        any_basis = kind.plain and regularizer is None and not incomplete
+        any_basis = kind.affine and regularizer is None and not incomplete
         whitens = any_basis and may_need_basis(reference, stats)
         settings = floor, tolerance, yields, max_steps, shared, incomplete, whitens, axis_name
-        return cls(chunk, labeled, stats, reference, prior, regularized, *settings)
+        parts = chunk, labeled, stats, reference, prior, regularized, kind.projection()
+        return cls(*parts, *cast(Any, settings))
 
 
 def centred_chunk(rows: Rows) -> Chunk:

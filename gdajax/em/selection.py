@@ -1,6 +1,8 @@
-"""The choice of component counts by BIC."""
+"""The choice of component counts, and of covariance kinds, by BIC."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +12,14 @@ from numpy.typing import NDArray
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
 from gdajax._base.programs import is_traced
-from gdajax.em.engine import report, solve
+from gdajax.em.engine import Solution, report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.fitting import RESTARTS, choose_start
 from gdajax.em.loop import Info
 from gdajax.em.problem import Options, Problem, training_rows
+from gdajax.kinds import KindLike
+from gdajax.kinds.eigen import check_codes, freest_code
+from gdajax.kinds.projection import Projection
 from gdajax.models import Mixture
 from gdajax.models.counts import class_parameters
 
@@ -26,7 +31,8 @@ class Selection(NamedTuple):
     """The count of each class."""
     candidates: tuple[int, ...]
     bic: NDArray[np.float64]
-    """`(candidates, K)`: each class's part of the BIC, or one column if they choose together."""
+    """`(candidates, K)`: each class's part of the BIC, or one column if they choose together.
+    With `kinds`, a first axis has those, in the order of the manual's table of codes."""
     degenerate: NDArray[np.bool_]
     """In the same shape: the fits with a collapsed component, which are passed over."""
     fit: Info
@@ -39,6 +45,7 @@ def select_mixture(
     y: Data,
     *,
     candidates: Sequence[int] = (1, 2, 3, 4, 5),
+    kinds: str | Sequence[str] | None = None,
     num_classes: int | None = None,
     weights: Data | None = None,
     labeled: Data | None = None,
@@ -56,6 +63,8 @@ def select_mixture(
         x: rows `(n, d)`.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         candidates: the counts to try.
+        kinds: mclust's codes to try, or `"all"` fourteen. As in MclustDA, each class then chooses
+            a code as well, which ties its own components. `model.kind` has the codes.
         options: those of `fit_mixture`, but for `num_components` and `init`.
 
     Example:
@@ -78,25 +87,60 @@ def select_mixture(
     counts = np.unique([check_count(count, "Each candidate") for count in candidates])
     restarts, most = check_count(num_restarts, "num_restarts"), int(counts.max())
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
-    problem = Problem.of(rows, mask, Options(**options), None, models=most * restarts)
+    codes = None if kinds is None else _codes_to_try(kinds, options)
+    given = Options(**options)
 
-    def fit_with(chosen: Any, width: int) -> Any:
+    def problem_for(kind: KindLike) -> Problem:
+        return Problem.of(rows, mask, given._replace(covariance=kind), None, models=most * restarts)
+
+    problem = problem_for((freest_code(codes),) * rows.num_classes if codes else given.covariance)
+
+    def fit_with(problem: Problem, chosen: Any, width: int) -> Solution:
         places = np.arange(width)[None] < np.broadcast_to(chosen, rows.num_classes)[:, None]
         return solve(problem, Gaussian(), choose_start(key, None, places, restarts, rows)[0])
 
-    penalty = np.log(np.asarray(problem.reference.counts, float).sum())
-    scores, faults = [], []
-    for count in counts:
-        fitted = fit_with(count, most)  # Unused places let all candidates share one program.
-        degenerate = np.asarray(fitted.degenerate).any(1)
-        sizes = np.asarray(class_parameters(fitted.mixture))
-        own = -2 * np.asarray(fitted.by_class, float) + (sizes - 1 / len(sizes)) * penalty
-        scores.append(own if problem.independent else [float(fitted.info.bic)])
-        faults.append(degenerate if problem.independent else [degenerate.any()])
-    bic, passed_over = np.array(scores), np.array(faults)
+    @functools.cache
+    def score(code: str | None, count: int) -> tuple[Any, Any]:
+        tried, kind = problem, problem.stats.kind
+        if code is not None and codes is not None:
+            kind = (code,) * rows.num_classes
+            projection = Projection.of(kind, [*codes, *map(_alone, codes)])
+            tried = replace(problem, projection=projection, whitens=False)
+        # Unused places let all candidates share one program.
+        return _criterion(fit_with(tried, count, most), problem, kind)
+
+    # With one component a code ties nothing, so those that differ only in that are fitted once.
+    grid = [(code, count) for code in codes or [None] for count in counts.tolist()]
+    scored = [score(code and (code if count > 1 else _alone(code)), count) for code, count in grid]
+    bic, passed_over = map(np.array, zip(*scored, strict=True))
     # Where every fit is degenerate, the first and simplest is taken.
-    chosen = counts[np.where(passed_over | np.isnan(bic), np.inf, bic).argmin(0)]
-    final = fit_with(chosen, int(chosen.max()))
-    choice = tuple(np.broadcast_to(chosen, rows.num_classes).tolist())
-    info = report(final, problem)
-    return final.mixture, Selection(choice, tuple(counts.tolist()), bic, passed_over, info)
+    best = np.where(passed_over | np.isnan(bic), np.inf, bic).argmin(0)
+    chosen_codes, chosen = zip(*(grid[at] for at in np.resize(best, rows.num_classes)), strict=True)
+    if codes is not None:
+        problem = problem_for(chosen_codes)
+        bic, passed_over = (a.reshape(len(codes), len(counts), -1) for a in (bic, passed_over))
+    final = fit_with(problem, chosen, max(chosen))
+    tried = tuple(counts.tolist()), bic, passed_over
+    return final.mixture, Selection(chosen, *tried, report(final, problem))
+
+
+def _codes_to_try(kinds: Any, options: dict[str, Any]) -> tuple[str, ...]:
+    if "covariance" in options or options.get("shared", False):
+        raise ValueError("kinds lists the covariances to try, so it takes no covariance or shared.")
+    return check_codes(kinds)
+
+
+def _alone(code: str) -> str:
+    """What the code means for one component."""
+    return code.replace("E", "V")
+
+
+def _criterion(fitted: Solution, problem: Problem, kind: KindLike) -> tuple[Any, Any]:
+    """The BIC and whether the fit is degenerate: for each class if they are fitted apart."""
+    mixture, degenerate = fitted.mixture, np.asarray(fitted.degenerate).any(1)
+    penalty = np.log(np.asarray(problem.reference.counts, float).sum())
+    if not problem.independent and kind == mixture.kind:
+        return [float(fitted.info.bic)], [degenerate.any()]
+    sizes = class_parameters(mixture, kind)
+    own = -2 * np.asarray(fitted.by_class, float) + (sizes - 1 / len(sizes)) * penalty
+    return (own, degenerate) if problem.independent else ([own.sum()], [degenerate.any()])

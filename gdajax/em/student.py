@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from gdajax._base.arrays import AnyArray, Data, aligned, float_type, on_host
-from gdajax._base.checks import check_flag
 from gdajax._base.programs import jit_with
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
@@ -29,7 +28,7 @@ from gdajax.em.problem import Options, Problem, summarize_plainly, training_rows
 from gdajax.em.starts import FromPlainFit
 from gdajax.fitting.regularizers import Regularizer
 from gdajax.fitting.stats import Stats
-from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of
 from gdajax.models import Sharing
 from gdajax.models.student import Student, log_constant, log_kernel
 
@@ -179,7 +178,7 @@ def fit_student(
     """
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
     family = HeavyTails(jnp.asarray(_checked_df(df, rows)), df is None)
-    shared = check_flag(shared, "shared")
+    covariance, shared = kind_and_sharing(covariance, shared)
     options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
     problem = Problem.of(rows, mask, options, axis_name, summarize=_summarize_tamed)
     solution = single_component(solve(problem, family, FromPlainFit()))

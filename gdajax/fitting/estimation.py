@@ -236,7 +236,8 @@ def _estimate(
             with_roots = replace(evidence, stats=source.sharpen(stats))
             sharp = with_roots.estimates(regularizer, unbiased)[1]
             sharp = sharp.replace(covariance=sharp.covariance.with_root())
-        return select(ill, repair(sharp, stats.origin, plain, regularized=regularized), plain)
+        mended = repair(sharp, stats.origin, plain, evidence.projected, regularized=regularized)
+        return select(ill, mended, plain)
 
     # Few rows make an estimate singular only if nothing constrains it.
     regularized = regularizer is not None or not (kind.plain or kind.compact)

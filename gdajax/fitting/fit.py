@@ -13,10 +13,10 @@ from gdajax._base.rows import Rows
 from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fourth_moments import fourth_moments
 from gdajax.fitting.precision import with_enough_digits
-from gdajax.fitting.regularizers import Regularizer, needs_rows, standardizes
+from gdajax.fitting.regularizers import Regularizer, needs_matrices, needs_rows, standardizes
 from gdajax.fitting.stats import summarize_rows
 from gdajax.fitting.step import Evidence
-from gdajax.kinds import KindLike, kind_of, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
 from gdajax.models import Params
 
 
@@ -43,7 +43,8 @@ def fit(
         x: rows `(n, d)`.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_classes: K. It is needed when the labels are traced.
-        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` such as the low-rank one.
+        covariance: `"full"`, `"diagonal"`, `"spherical"`, a `Kind` such as the low-rank one, or
+            one of mclust's fourteen codes, such as `"VEV"`, which takes no `shared`.
         shared: whether all classes have one covariance, which makes the boundaries linear.
         class_prior: `(K,)`, normalised here; by default, the classes' shares of the weight.
         weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
@@ -63,8 +64,8 @@ def fit(
         >>> print(f"{gda.predict_proba(params, [0.5])[1]:.4f}")
         0.6225
     """
-    shared, unbiased = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
-    options = covariance, shared, class_prior, regularizer, unbiased, axis_name
+    unbiased = check_flag(unbiased, "unbiased")
+    options = *kind_and_sharing(covariance, shared), class_prior, regularizer, unbiased, axis_name
     strict = check_flag(strict, "strict")
     rows = Rows.of(x, y, weights, num_classes)
     return with_enough_digits(lambda rows: fit_rows(rows, *options, strict=strict), rows)
@@ -82,7 +83,8 @@ def fit_rows(
     strict: bool = False,
 ) -> Params:
     """`fit` for checked rows and flags, in the rows' own working type."""
-    route = None if axis_name is not None else kind_of(kind).route(rows, shared)
+    by_statistics = axis_name is not None or needs_matrices(regularizer)
+    route = None if by_statistics else kind_of(kind).route(rows, shared)
     stats, fourth = summarize_rows(rows, "diagonal" if route else kind, shared, axis_name), None
     if needs_rows(regularizer):
         options = structure_of(kind).correlated, unbiased, standardizes(regularizer)

@@ -20,10 +20,10 @@ from gdajax.covariance.moments import Moments, identity_intensity, mean_variance
 class Regularizer(Protocol):
     """A function, or a callable pytree, from the textbook `Moments` to better ones.
 
-    It reports a bad setting by returning NaN in `shrinkage`. Four optional attributes are read:
+    It reports a bad setting by returning NaN in `shrinkage`. Five optional attributes are read:
     `requirement`, a sentence for the error that then follows; `needs_rows`, which asks `fit` for
-    `Moments.fourth`; `standardize`, which says in what `Moments.unit`; and a method
-    `leave_one_out(intensity)`.
+    `Moments.fourth`; `standardize`, which says in what `Moments.unit`; `needs_matrices`, which asks
+    for d×d matrices on wide data too; and a method `leave_one_out(intensity)`.
 
     That method gives the regularizer to apply without each row. A `LinearShrinkage` is then scored
     in closed form. `intensity` is the `Moments.shrinkage` of the fit to all rows, or None when a
@@ -36,6 +36,11 @@ class Regularizer(Protocol):
 def needs_rows(regularizer: Regularizer | None) -> bool:
     """Whether it reads `Moments.fourth`."""
     return getattr(regularizer, "needs_rows", False)
+
+
+def needs_matrices(regularizer: Regularizer | None) -> bool:
+    """Whether full covariances must be held as matrices, and not as the rows."""
+    return getattr(regularizer, "needs_matrices", False)
 
 
 def requirement(regularizer: Regularizer | None) -> str:
@@ -82,7 +87,7 @@ def as_pytree(regularizer: Regularizer | None, compact: bool = False) -> Regular
         )
     if not is_built_in(regularizer):
         traits = needs_rows(regularizer), standardizes(regularizer), requirement(regularizer)
-        return _Custom(Closure.of(regularizer), *traits)
+        return _Custom(Closure.of(regularizer), needs_matrices(regularizer), *traits)
     if not compact or not isinstance(regularizer, Friedman | LinearShrinkage):
         return regularizer
     # Pooling makes a compact model larger, so a share that is known to be 0 is left out.
@@ -95,6 +100,7 @@ class _Custom:
     """A user's regularizer, with whatever it reads from outside itself."""
 
     closure: Closure
+    needs_matrices: bool = static()
     needs_rows: bool = static()
     standardize: bool = static()
     requirement: str = static()
@@ -112,7 +118,8 @@ def _pooling_exactly(step: Callable[[Moments], Moments], moments: Moments) -> Mo
     return moments.replace(covariance=moments.covariance.pooling_exactly(False))
 
 
-def _scalar(value: ArrayLike, *others: tuple[int]) -> ArrayLike:
+def one_number(value: ArrayLike, *others: tuple[int]) -> ArrayLike:
+    """The setting, if it is a scalar or has one of the other shapes."""
     if (shape := np.shape(value)) not in ((), *others):
         raise ValueError(f"A regularizer takes scalars, not shape {shape}. For a grid, use vmap.")
     return value
@@ -142,7 +149,7 @@ class LinearShrinkage:
         """λ, γ and ρ for each of `count` covariances; NaN where they are out of range."""
         settings = []
         for name, limits in self.limits.items():
-            value = 0 if getattr(self, name) is None else _scalar(getattr(self, name), (count,))
+            value = 0 if getattr(self, name) is None else one_number(getattr(self, name), (count,))
             settings.append(limits.or_nan(jnp.full(count, jnp.asarray(value), dtype)))
         return settings
 
@@ -182,7 +189,7 @@ class Friedman:
         return Friedman.leave_one_out(self, None)(moments)
 
     def leave_one_out(self, intensity: Array | None) -> LinearShrinkage:
-        shares = _scalar(self.pooling), _scalar(self.shrinkage)
+        shares = one_number(self.pooling), one_number(self.shrinkage)
         return LinearShrinkage(*shares, standardize=self.standardize)
 
 
@@ -202,7 +209,7 @@ class Ridge:
         return Ridge.leave_one_out(self, None)(moments)
 
     def leave_one_out(self, intensity: Array | None) -> LinearShrinkage:
-        return LinearShrinkage(ridge=_scalar(self.amount), standardize=self.standardize)
+        return LinearShrinkage(ridge=one_number(self.amount), standardize=self.standardize)
 
 
 @pytree
@@ -223,7 +230,7 @@ class TowardPooled:
 
     def __call__(self, moments: Moments) -> Moments:
         share, shrinkage = (
-            SHARE.or_nan(jnp.full_like(moments.shrinkage, _scalar(value)))
+            SHARE.or_nan(jnp.full_like(moments.shrinkage, one_number(value)))
             for value in (self.share, self.shrinkage)
         )
         unit, added = moments.unit(self.standardize), share * shrinkage
@@ -293,7 +300,7 @@ class ShrunkenCentroids:
     requirement: ClassVar[str] = "threshold must be finite and not negative."
 
     def __call__(self, moments: Moments) -> Moments:
-        threshold = AMOUNT.or_nan(jnp.full_like(moments.shrinkage, _scalar(self.threshold)))
+        threshold = AMOUNT.or_nan(jnp.full_like(moments.shrinkage, one_number(self.threshold)))
         errors, growth = centroid_errors(moments)
         return moments.replace(
             offsets=shrunken(moments.offsets, moments.centre()[None], threshold[0] * errors),

@@ -1,5 +1,6 @@
 """What to do with an ill-conditioned estimate: drop redundant columns, solve, or else shrink."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -162,11 +163,19 @@ def only_shrunk(moments: Moments, factor: Factor, shares: Shares) -> tuple[Repai
     return result, moments.pooled().factor(support)[1][0] * TIGHT >= 1
 
 
-def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool) -> Repair:
+def repair(
+    moments: Moments,
+    origin: Origin,
+    plain: Repair,
+    project: Callable[[Moments, Covariance, Support], tuple[Covariance, Any]],
+    *,
+    regularized: bool,
+) -> Repair:
     """The factor without the redundant columns, of the shrunk covariances if any is singular.
 
     Two attempts share one factorisation: the first judges, and the second, if needed, mends. The
     decisions have no gradient; the amount of shrinkage has. The shares are NaN if even they fail.
+    `project` is `Evidence.projected`.
     """
     columns, covariance = judged_columns(moments, origin), moments.covariance
     shares, support = fallback_shares(moments, columns), columns.support
@@ -184,7 +193,8 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
     def factorise(state: Any, first: Array) -> Any:
         shrinks = state[2].any()
         chosen = select(shrinks, shares, lifted).applied(moments)
-        factor, inflation = chosen.factor(select(first & ~shrinks, resolved, support))
+        columns = select(first & ~shrinks, resolved, support)
+        factor, inflation = project(moments, chosen, columns)[0].factor(columns)
         return factor, inflation, state[2] | (first & ~shrinks & covariance.is_singular(inflation))
 
     if covariance.correlated:
@@ -192,7 +202,7 @@ def repair(moments: Moments, origin: Origin, plain: Repair, *, regularized: bool
         factor, inflation, singular = in_two_attempts(needed, factorise, start)
     else:
         # Independent columns are judged by their variances, with no first attempt.
-        flat = (is_flat(covariance) & support.kept[None]).any(-1)
+        flat = (is_flat(project(moments, covariance, support)[0]) & support.kept[None]).any(-1)
         state = None, None, jnp.where(evident.any(), evident, flat)
         factor, inflation, singular = factorise(state, jnp.asarray(False))
     shares = nan_if(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.arrays import Data, float_type
-from gdajax._base.checks import check_flag, check_memory
+from gdajax._base.checks import check_memory
 from gdajax._base.chunks import running_ahead
 from gdajax._base.faults import shows_nan
 from gdajax._base.origin import Origin, loses_digits
@@ -27,7 +27,7 @@ from gdajax._kernels.moments import class_moments, exact_total
 from gdajax.covariance import Moments, StoredCovariance, by_group
 from gdajax.covariance.dependence import SEPARATING_SCALE
 from gdajax.fitting.ranges import check_digits, out_of_range
-from gdajax.kinds import KindLike, kind_of, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
 from gdajax.kinds.low_rank import SMALLER_MODELS
 from gdajax.models.base import describe
 
@@ -148,7 +148,7 @@ def summarize(
         x: rows `(n, d)`. A NumPy array, memory-mapped or not, is read a chunk at a time.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_classes: K. Give it when a chunk may lack the last class, or the labels are traced.
-        covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` such as the low-rank one.
+        covariance: the kind, as in `fit`.
         shared: whether to keep one pooled covariance in place of one for each class.
         weights: `(n,)`. An integer repeats a row, and 0 deletes it whatever it holds.
         axis_name: inside `shard_map` or `vmap`, the axis over which the rows are divided.
@@ -159,7 +159,7 @@ def summarize(
         ([2.0, 1.0], [[1.0], [7.0]])
     """
     rows = Rows.of(x, y, weights, num_classes)
-    return checked_summary(rows, covariance, check_flag(shared, "shared"), axis_name)
+    return checked_summary(rows, *kind_and_sharing(covariance, shared), axis_name)
 
 
 def checked_summary(
@@ -182,6 +182,7 @@ def summarize_rows(
     rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None = None
 ) -> Stats:
     """`summarize` for rows whose shapes are checked. Bad values give NaN."""
+    kind_of(kind).check(rows.num_classes, shared)
     size = kind_of(kind).stats_size(rows, shared)
     check_memory(
         f"Statistics for {rows.num_classes:,} classes of {rows.x.shape[1]:,} features",

@@ -11,6 +11,7 @@ from gdajax._base.rows import Chunk, Rows
 from gdajax.covariance import Covariance, FullCovariance, Moments, StoredCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
 from gdajax.covariance.spherical import SphericalCovariance
+from gdajax.kinds.projection import Projection
 
 Route: TypeAlias = Callable[[Origin, Moments], Covariance]
 """A pytree that builds covariances from the rows that it holds, given their diagonal `Moments`."""
@@ -53,6 +54,27 @@ class Kind(ABC):
     @abstractmethod
     def num_parameters(self, width: Array, count: Array) -> Array:
         """The free parameters of `count` covariances over `width` columns, elementwise."""
+
+    def total_parameters(self, width: Array, counts: Array) -> Array:
+        """The same for the numbers of covariances `(..., K)` that the classes have."""
+        return self.num_parameters(width, counts.sum(-1))
+
+    def projection(self) -> Projection | None:
+        """A constraint to apply last: after any regularizer or fallback, over the kept columns."""
+        return None
+
+    def check(self, num_classes: int, shared: bool) -> None:  # noqa: B027
+        """Raise if the kind has no meaning for so many classes, or with this value of `shared`."""
+
+    @property
+    def affine(self) -> bool:
+        """Whether the estimate is the same in any basis."""
+        return self.plain
+
+    @property
+    def separable(self) -> bool:
+        """Whether the estimate of a class rests on its own rows alone."""
+        return self.plain
 
     def route(self, rows: Rows, shared: bool) -> Route | None:
         """A way to the estimate from these rows, if that is better than by the statistics."""

@@ -13,7 +13,7 @@ from gdajax.bayes.families import family_of
 from gdajax.em import CollapseWarning, ConvergenceWarning, fit_mixture
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.stats import Stats, summarize_rows
-from gdajax.kinds import KindLike
+from gdajax.kinds import KindLike, kind_and_sharing
 from gdajax.mcmc import mixture
 from gdajax.mcmc._chains import Settings, check_options, run
 from gdajax.mcmc.diagnostics import Info
@@ -79,6 +79,8 @@ def sample(
     settings = Settings.of(num_warmup, num_draws, num_chains, max_tree_depth)
     check_options(target_accept_prob, progress_bar)
     shared = None if shared is None else check_flag(shared, "shared")
+    if (named := kind_and_sharing(covariance, bool(shared)))[0] != covariance:
+        covariance, shared = named
     if isinstance(x, Stats):
         options = (num_classes, x.counts.shape[-1]), (covariance, x.kind), (shared, x.shared)
         agrees = all(given in (None, fixed) for given, fixed in options)

@@ -126,14 +126,26 @@ def uncalibrated(model: Any) -> Any:
     return uncalibrated(model.base) if isinstance(model, Calibrated) else model
 
 
+def linear_member(model: Any) -> Any:
+    """A `Calibrated`'s first Gaussians that share a covariance, or else `uncalibrated(model)`."""
+    members = model.members if isinstance(model, Calibrated) else ()
+    return next((m for m in members if isinstance(m, Params) and m.shared), uncalibrated(model))
+
+
+def location_and_scale(model: Any) -> tuple[Params, Array | None]:
+    """`gaussian_fit` and None; or a `Student`'s centres and scales, and its degrees of freedom."""
+    base = uncalibrated(model)
+    if not isinstance(base, Student):
+        return gaussian_fit(base), None
+    check_model(base)
+    return base.params, base.df
+
+
 def gaussian_fit(model: Any, *, shared: bool = False) -> Params:
     """One `Params` without batch axes: the model itself, or the base of a `Calibrated`.
 
     With `shared`, a member that has one covariance for all classes is preferred.
     """
-    if shared and isinstance(model, Calibrated):
-        linear = (m for m in model.members if isinstance(m, Params) and m.shared)
-        model = next(linear, model)
-    params: Params = uncalibrated(model)
+    params: Params = linear_member(model) if shared else uncalibrated(model)
     check_model(params, Params)
     return params

@@ -5,12 +5,12 @@ import numpy as np
 from jax import Array
 
 from gdajax._base.arrays import AnyArray, Data, aligned, float_type
-from gdajax._base.checks import check_class_prior, check_flag, check_representable
+from gdajax._base.checks import check_class_prior, check_representable
 from gdajax._base.faults import Faults
 from gdajax._base.frames import Names, column_names, numbering, row_labels
 from gdajax._base.origin import Origin, with_names
 from gdajax._base.programs import jit, jit_with
-from gdajax.kinds import KindLike, kind_of, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
 from gdajax.models.base import normalise_prior
 from gdajax.models.gaussian import Params
 
@@ -43,7 +43,8 @@ def from_moments(
         >>> params.variances.tolist()
         [[4.0, 4.0], [4.0, 4.0]]
     """
-    shared, axes = check_flag(shared, "shared"), kind_of(covariance, "from_moments").structure.axes
+    covariance, shared = kind_and_sharing(covariance, shared)
+    axes = kind_of(covariance, "from_moments").structure.axes
     names, classes = column_names(means), numbering(row_labels(means))
     means = aligned(means, "means", classes, None)
     if means.ndim != 2 or 0 in means.shape:

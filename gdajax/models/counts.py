@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gdajax._base.programs import is_traced, jit
-from gdajax.kinds import kind_of
+from gdajax.kinds import KindLike, kind_of
 from gdajax.models.base import Model
 from gdajax.models.calibrated import Calibrated
 from gdajax.models.gaussian import Params
@@ -64,8 +64,8 @@ def num_parameters(model: Model) -> Array:
 @jit
 def _gaussian_parameters(model: Params) -> Array:
     classes, width = model.present.sum(-1), _wide(model.kept_features.sum(-1))
-    covariances = kind_of(model.kind).num_parameters(width, _wide(1 if model.shared else classes))
-    return classes - 1 + classes * width + covariances
+    distinct = _wide(jnp.ones_like(classes)[..., None] if model.shared else model.present)
+    return classes - 1 + classes * width + kind_of(model.kind).total_parameters(width, distinct)
 
 
 @num_parameters.register(Calibrated)
@@ -80,18 +80,18 @@ def _student_parameters(model: Student) -> Array:
     return _gaussian_parameters(model.params) + (free.any(-1) if model.shared else free.sum(-1))
 
 
-@jit
-def class_parameters(model: Mixture) -> Array:
-    """For classes that share nothing, each one's weights, means and covariances `(K,)`."""
-    counts, width = model.num_components, _wide(model.components.kept_features.sum())
-    covariances = jnp.minimum(counts, 1) if model.shared else counts
-    return counts * (1 + width) + kind_of(model.kind).num_parameters(width, covariances)
+def class_parameters(model: Mixture, kind: KindLike) -> Any:
+    """Each class's weights, means and covariances of that kind `(K,)`, if they share nothing."""
+    counts: Any = (np.asarray(model.mixing) > 0).sum(-1)
+    width = np.asarray(model.components.factor.support.mask, float).sum()
+    covariances = np.minimum(counts, 1) if model.shared else counts
+    return counts * (1 + width) + np.asarray(kind_of(kind).num_parameters(width, covariances))
 
 
 @num_parameters.register(Mixture)
 @jit
 def _mixture_parameters(model: Mixture) -> Array:
     count, width = model.num_components.sum(-1), _wide(model.components.kept_features.sum(-1))
-    tied = model.present.sum(-1) if model.shared == "class" else 1
-    distinct = _wide(tied if model.shared else count)
-    return count - 1 + count * width + kind_of(model.kind).num_parameters(width, distinct)
+    tied = model.present if model.shared == "class" else jnp.ones_like(count)[..., None]
+    distinct = _wide(tied if model.shared else model.num_components)
+    return count - 1 + count * width + kind_of(model.kind).total_parameters(width, distinct)

@@ -5,7 +5,7 @@ remains is the error of the estimate Σ̂, and each structure has its own. The f
 distribution of zᵀΣ̂⁻¹z for z ~ N(0, Σ), with the known bias of Σ̂ taken out.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -35,6 +35,8 @@ class Estimate(NamedTuple):
     """Those from all rows."""
     pooling: Array
     target: Array
+    tied: Array | float
+    """The share of a covariance's parameters that its kind makes common to all classes."""
 
     @classmethod
     def of(cls, params: Params) -> "Estimate":
@@ -43,14 +45,20 @@ class Estimate(NamedTuple):
         total = jnp.maximum(sample.freedom.sum(), 1)
         # A class with one row has nothing but what it borrows.
         pooling = jnp.where(sample.freedom > 0, sample.pooling, 1)
-        return cls(width, sample.freedom, total, pooling, sample.target)
+        kind, tied = kind_of(params.kind), cast("Array | float", 0.0)
+        if kind.projection() is not None:
+            one, two = (kind.num_parameters(width, jnp.full_like(width, n)) for n in (1, 2))
+            tied = 2 - two / one
+        return cls(width, sample.freedom, total, pooling, sample.target, tied)
 
     @property
     def freedom(self) -> Array:
         """Satterthwaite's degrees of freedom for the blend of own and other rows."""
         others = self.total - self.own
         sums = self.own + self.pooling * others
-        return sums * (sums / (self.own + self.pooling**2 * others))
+        freedom = sums * (sums / (self.own + self.pooling**2 * others))
+        # Each parameter adds to a new row's distance in inverse proportion to its rows.
+        return freedom / (1 - self.tied * (1 - freedom / self.total))
 
     @property
     def variance_freedom(self) -> Array:
@@ -74,6 +82,16 @@ def distance_null(params: Params) -> ScaledF:
         null = _correlated(params, estimate)
     null = null._replace(scale=null.scale * _inflation(params))
     return select(_is_estimated(params), null, ScaledF(width, width, ENDLESS + 0 * width))
+
+
+def student_null(params: Params, df: Array) -> ScaledF:
+    """The same for t classes with these scale matrices. It is d·F(d, df) for known parameters.
+
+    The distance is a Gaussian's over an independent χ²_df/df. To the first order, that and the χ²
+    in the denominator of the Gaussian's F make one, whose reciprocal degrees of freedom add.
+    """
+    null = distance_null(params)
+    return null._replace(df2=1 / (1 / null.df2 + 1 / df.astype(null.df2.dtype)))
 
 
 def _is_estimated(params: Params) -> Array:
@@ -158,7 +176,7 @@ def _shrunk(
     of a new row. The leverages sum to `trace`, which gives m. In the same way `squares` gives
     tr((Σ̂⁻¹Σ)²), half the variance. With no pooling and no target, the result is Hotelling's F.
     """
-    width, own, total, pooling, _ = estimate
+    width, own, total, pooling = estimate[:4]
     others = jnp.where(pooling > 0, total - own, 0)
     trace = jnp.clip(trace, 1e-6, (1 - 1e-6) * (own + others))
     # The positive root of own·u/(1 + u) + others·pooling·u/(1 + pooling·u) = trace.

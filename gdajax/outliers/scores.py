@@ -10,21 +10,23 @@ from gdajax._kernels.arithmetic import matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
 from gdajax.kinds import kind_of
-from gdajax.models import Calibrated, Params, gaussian_fit
-from gdajax.outliers._nulls import distance_null, tempered
+from gdajax.models import Calibrated, Params, location_and_scale
+from gdajax.models.student import Student
+from gdajax.outliers._nulls import distance_null, student_null, tempered
 from gdajax.scoring.evaluation import evaluate
 from gdajax.scoring.scores import kept_distances, mahalanobis_scorer
 
 
 def p_values(
-    params: Params | Calibrated, x: Data, *, observed: Data | None = None
+    params: Params | Student | Calibrated, x: Data, *, observed: Data | None = None
 ) -> Float[Array, "... k"]:
     """The chance that a new row of class k lies further from its mean than x does.
 
     For known parameters, that is P(χ²_d > D_k²), where d counts the columns that are kept and
     observed. For a fit, it allows for the errors of the estimates. With a full covariance of ν
     degrees of freedom and a mean of n rows, D_k²·n/(n + 1)·(ν − d + 1)/(νd) is Hotelling's
-    F(d, ν − d + 1). The values are approximate for a regularised, shrunk or low-rank fit.
+    F(d, ν − d + 1). The values are approximate for a regularised, shrunk, low-rank or tied fit.
+    For a `Student` with known parameters, D_k²/d is F(d, df), and a fit adds its errors.
 
     A class that had no rows gives 0. D_k² is that of `mahalanobis_sq`, with its penalty for a row
     off the subspace of the training rows.
@@ -39,18 +41,19 @@ def p_values(
         >>> print(f"{p_values(fitted, [1.96])[0]:.3f}")
         0.232
     """
-    params = gaussian_fit(params)
+    params, df = location_and_scale(params)
     kind_of(params.kind, "p_values")
-    return evaluate(_tail_probabilities, params, x, observed)
+    return evaluate(_tail_probabilities, params, x, observed, extra=df)
 
 
-def _tail_probabilities(params: Params, _: None) -> Scorer:
-    distances, null = mahalanobis_scorer(params, None), distance_null(params)
+def _tail_probabilities(params: Params, df: Array | None) -> Scorer:
+    distances = mahalanobis_scorer(params, None)
+    null = distance_null(params) if df is None else student_null(params, df)
 
     def tails(x: Array) -> Array:
         squares = distances(x)
         statistics, nulls = squares, null
-        if kind_of(params.kind).statistics == "diagonal":
+        if df is None and kind_of(params.kind).statistics == "diagonal":
             statistics, nulls = tempered(params, x, squares, null)
         p = jax.tree.map(lambda leaf: leaf[None], nulls).tail(statistics)
         return jnp.where(squares == jnp.inf, 0, p)
@@ -59,14 +62,15 @@ def _tail_probabilities(params: Params, _: None) -> Scorer:
 
 
 def relative_mahalanobis(
-    params: Params | Calibrated, x: Data, *, observed: Data | None = None
+    params: Params | Student | Calibrated, x: Data, *, observed: Data | None = None
 ) -> Float[Array, "..."]:
     """min_k D_k²(x) − D₀²(x), which is large for an outlier (Ren and others, 2021).
 
     D₀ is the distance under one Gaussian with the mean and covariance of the whole model:
     μ₀ = Σ_k π_k·μ_k and Σ₀ = Σ_k π_k·(Σ_k + (μ_k − μ₀)(μ_k − μ₀)ᵀ). Subtracting it cancels the
     directions in which the classes do not differ, whose noise hides outliers in wide embeddings.
-    The dropped columns are among those, so the penalty for leaving their subspace cancels too.
+    The dropped columns are among those, so the penalty for leaving their subspace cancels too. A
+    `Student` has its scale matrices as Σ_k.
 
     Example:
         >>> import gdajax as gda
@@ -74,8 +78,7 @@ def relative_mahalanobis(
         >>> [f"{score:.1f}" for score in relative_mahalanobis(params, [[0.0, 0.0], [3.0, 5.0]])]
         ['9.0', '-0.9']
     """
-    params = gaussian_fit(params)
-    return evaluate(relative_scorer, params, x, observed)
+    return evaluate(relative_scorer, location_and_scale(params)[0], x, observed)
 
 
 def relative_scorer(params: Params, _: None) -> Scorer:

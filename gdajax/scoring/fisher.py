@@ -1,7 +1,7 @@
 """Fisher's discriminant coordinates, for models with a shared covariance."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,16 @@ from jaxtyping import Array, Float
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
-from gdajax._base.programs import jit_with
+from gdajax._base.programs import jit, jit_with
 from gdajax._kernels.arithmetic import divide, matmul, sqrt
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.spectral import principal_axes
-from gdajax.models import Calibrated, Params, gaussian_fit
+from gdajax.models import Calibrated, Mixture, Params, check_model, location_and_scale
+from gdajax.models.calibrated import linear_member
+from gdajax.models.student import Student
 from gdajax.scoring.evaluation import evaluate
+
+Shared: TypeAlias = Params | Student | Mixture | Calibrated
 
 
 class FisherBasis(NamedTuple):
@@ -28,6 +32,21 @@ class FisherBasis(NamedTuple):
     """The variance between classes along each coordinate, under the class prior."""
     explained_ratio: Float[Array, " r"]
     """Each coordinate's share of all the variance between classes."""
+
+
+def _centres(model: Shared) -> Params:
+    """The Gaussians whose means are to be separated: for a mixture, all its components."""
+    member = linear_member(model)
+    if not isinstance(member, Mixture):
+        return location_and_scale(member)[0]
+    check_model(member)
+    return _weighted_components(member)
+
+
+@jit
+def _weighted_components(model: Mixture) -> Params:
+    shares = model.class_prior[:, None] * model.mixing
+    return replace(model.components, class_prior=shares.ravel())
 
 
 def _rank(params: Params, rank: int | None) -> int:
@@ -63,20 +82,21 @@ def _centred_basis(params: Params, rank: int) -> FisherBasis:
     return FisherBasis(centre, scaling.T, values, divide(values, (weighted**2).sum()))
 
 
-def fisher_basis(params: Params | Calibrated, *, rank: int | None = None) -> FisherBasis:
+def fisher_basis(params: Shared, *, rank: int | None = None) -> FisherBasis:
     """The directions that separate the class means best, for their within-class variance.
 
     There are `rank` of them, by default min(K − 1, d), whatever the data. On each, the first class
     that is off centre lies on the negative side.
+
+    A `Student` has its scale matrix as Σ. A mixture's directions separate its K·M components, each
+    with the weight π_k·w_km (Hastie and Tibshirani 1996), so it has min(K·M − 1, d) of them.
     """
-    params = gaussian_fit(params, shared=True)
+    params = _centres(params)
     basis: FisherBasis = _centred_basis(params, _rank(params, rank))
     return basis._replace(centre=params.origin.place(basis.centre[None])[0])
 
 
-def project(
-    params: Params | Calibrated, x: Data, *, rank: int | None = None
-) -> Float[Array, "... r"]:
+def project(params: Shared, x: Data, *, rank: int | None = None) -> Float[Array, "... r"]:
     """Fisher's coordinates of the rows. Within each class they have the identity covariance.
 
     Example:
@@ -86,7 +106,7 @@ def project(
         [[-1.]
          [ 1.]]
     """
-    params = gaussian_fit(params, shared=True)
+    params = _centres(params)
     return evaluate(_projector, params, x, extra=_centred_basis(params, _rank(params, rank)))
 
 
@@ -94,13 +114,23 @@ def _projector(params: Params, basis: FisherBasis) -> Scorer:
     return lambda x: matmul(x - basis.centre[None], basis.scaling)
 
 
-def reduce_rank(params: Params | Calibrated, rank: int) -> Params:
+@overload
+def reduce_rank(params: Params | Calibrated, rank: int) -> Params: ...
+@overload
+def reduce_rank(params: Student, rank: int) -> Student: ...
+@overload
+def reduce_rank(params: Mixture, rank: int) -> Mixture: ...
+def reduce_rank(params: Shared, rank: int) -> Any:
     """The model that classifies by the first `rank` of Fisher's coordinates alone.
 
-    Its means are moved into the span of those directions. Its covariance is unchanged.
+    Its means are moved into the span of those directions. Its covariance is unchanged. A `Student`
+    and a mixture keep their types.
     """
-    params = gaussian_fit(params, shared=True)
-    return _reduce_rank(params, _rank(params, rank))
+    centres, member = _centres(params), linear_member(params)
+    reduced = _reduce_rank(centres, _rank(centres, rank))
+    if isinstance(member, Student):
+        return replace(member, params=reduced)
+    return replace(member, components=reduced) if isinstance(member, Mixture) else reduced
 
 
 @jit_with(1)

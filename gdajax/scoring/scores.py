@@ -21,10 +21,11 @@ from gdajax.models import (
     Model,
     Params,
     check_model,
-    gaussian_fit,
+    location_and_scale,
     uncalibrated,
 )
 from gdajax.models.discriminant import discriminants, finite_rows_only
+from gdajax.models.student import Student
 from gdajax.scoring.evaluation import OfDiscriminants, Prepare, evaluate
 
 
@@ -119,15 +120,15 @@ def log_density(
 
 
 def mahalanobis_sq(
-    params: Params | Calibrated, x: Data, *, observed: Data | None = None
+    params: Params | Student | Calibrated, x: Data, *, observed: Data | None = None
 ) -> Float[Array, "... k"]:
     """(x − μ_k)ᵀ Σ_k⁻¹ (x − μ_k) for each class; infinite for a class that had no rows.
 
     A row that leaves the subspace of the n training rows, by z units in the dropped columns, gets
-    2·log(n + 1)·(1 + z²) more.
+    2·log(n + 1)·(1 + z²) more. A `Student` has its scale matrices as Σ_k, so the distances are
+    robust: outliers among its training rows have not inflated them.
     """
-    params = gaussian_fit(params)
-    return evaluate(mahalanobis_scorer, params, x, observed)
+    return evaluate(mahalanobis_scorer, location_and_scale(params)[0], x, observed)
 
 
 def _within_classes(model: Mixture, _: None) -> Scorer:

@@ -6,6 +6,7 @@ from gdajax.select.criteria import aic, bic
 from gdajax.select.folds import kfold_log_posterior, stratified_folds
 from gdajax.select.grids import loo_friedman_grid
 from gdajax.select.hypotheses import BoxM, WilksLambda, box_m, wilks_lambda
+from gdajax.select.kinds import KindRanking, rank_kinds
 from gdajax.select.leave_one_out import loo_log_posterior
 from gdajax.select.tuning import (
     CentroidTuning,
@@ -16,7 +17,7 @@ from gdajax.select.tuning import (
     tune_friedman,
 )
 
-__all__ = ["best", "Selection", "aic", "bic", "num_parameters"]
+__all__ = ["best", "Selection", "aic", "bic", "num_parameters", "rank_kinds", "KindRanking"]
 __all__ += ["loo_log_posterior", "loo_friedman_grid", "kfold_log_posterior", "stratified_folds"]
 __all__ += ["tune", "Tuning", "tune_friedman", "FriedmanTuning", "tune_centroids", "CentroidTuning"]
 __all__ += ["box_m", "BoxM", "wilks_lambda", "WilksLambda"]

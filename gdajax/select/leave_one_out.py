@@ -19,11 +19,12 @@ from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.distances import Scorer
 from gdajax._kernels.softmax import log_softmax
 from gdajax.covariance import by_group
-from gdajax.fitting.diagnosis import FewRowsWarning
+from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
+from gdajax.fitting.penalties import AddedMatrix
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import LinearShrinkage, Regularizer, as_pytree, leave_one_out_form
 from gdajax.fitting.repair import fallback_shares
-from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of
 from gdajax.models import Params
 from gdajax.scoring.evaluation import evaluate
 from gdajax.select._downdates import LEAST_LEFT, Removal, Rule, Sample, refit_missing
@@ -53,15 +54,16 @@ def loo_log_posterior(
     A row leaves with all its weight. The only row of a class gets probability 0 for that class.
 
     A constrained kind, such as the low-rank one, costs a factorisation for each row. So does a full
-    covariance with a regularizer that offers no `LinearShrinkage` as its leave-one-out form.
+    covariance with a regularizer that offers no `LinearShrinkage` as its leave-one-out form, except
+    for `Penalty` and `Roughness` with `shared` and no weights.
 
     Example:
         >>> x, y = [[-2.0], [0.0], [0.5], [0.0], [2.0], [3.0]], [0, 0, 0, 1, 1, 1]
         >>> loo_log_posterior(x, y, shared=True).argmax(-1).tolist()
         [0, 0, 1, 0, 1, 1]
     """
-    flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
-    rule = Rule(class_prior, regularizer, covariance, *flags)
+    options = *kind_and_sharing(covariance, shared), check_flag(unbiased, "unbiased")
+    rule = Rule(class_prior, regularizer, *options)
     rows = Rows.of(x, y, weights, num_classes)
     log_p = with_enough_digits(functools.partial(leave_each_out, rule), rows.labelled().padded())
     return shortened(log_p, (rows.count,))
@@ -88,6 +90,8 @@ def leave_each_out(rule: Rule, rows: Rows) -> Array:
     elif kind.plain and isinstance(form, LinearShrinkage):
         settings = rule.class_prior, *_settings(params, form)
         log_p = by_whitened_spectra(sample, *settings, **rule.spectral(form.standardize))[0, 0]
+    elif kind.plain and isinstance(form, AddedMatrix) and rule.shared and _counts_rows(sample):
+        log_p = _penalised(rows, sample, params, rule)
     else:
         log_p = jnp.full((len(sample.x), sample.num_classes), jnp.nan, params.offsets.dtype)
     return refit_missing(log_p, sample, rule, params.class_prior)
@@ -106,6 +110,33 @@ def _unregularised(x: Data, sample: Sample, params: Params, rule: Rule) -> Array
     plain = exact() if is_traced(params.fallback) else None
     log_p: Array = if_needed(params.fallback, shrunk, exact if plain is None else lambda: plain)
     return log_p
+
+
+def _counts_rows(sample: Sample) -> bool:
+    return sample.weights is None or sample.weights.dtype == bool
+
+
+def _penalised(rows: Rows, sample: Sample, params: Params, rule: Rule) -> Array:
+    """For an added matrix P: (W − c·r·rᵀ)/(ν − 1) + P is a downdate of W/ν + P·(ν − 1)/ν."""
+    penalty: Any = rule.regularizer
+    lighter = replace(penalty, amount=_lighter(penalty.amount, params.counts, rule.unbiased))
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        params = replace(rule, regularizer=lighter).fit(rows, rule.class_prior)
+    labelled = replace(sample, x=params.offsets[:0])
+    log_p = _by_distances(evaluate(_distances, params, rows.x), labelled, params, rule.unbiased)
+    return _where_downdated(log_p, labelled, params.fallback)
+
+
+@jit_with(2)
+def _lighter(amount: Array, counts: Array, unbiased: bool) -> Array:
+    divisor = jnp.maximum(counts - unbiased, 0).sum()
+    return amount * jnp.maximum(1 - divide(1, divisor), 0)
+
+
+@jit
+def _where_downdated(log_p: Array, sample: Sample, fallback: Array) -> Array:
+    # The only row of a class may take nothing from the divisor.
+    return nan_if(fallback.any() | ~sample.accompanied()[:, None], log_p)
 
 
 def _distances(params: Params, _: None) -> Scorer:

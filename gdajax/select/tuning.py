@@ -17,7 +17,7 @@ from gdajax._base.rows import Rows
 from gdajax.fitting.diagnosis import FallbackWarning
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import Friedman, Regularizer, ShrunkenCentroids
-from gdajax.kinds import KindLike
+from gdajax.kinds import KindLike, kind_and_sharing
 from gdajax.models import Params
 from gdajax.select._downdates import Rule, Sample
 from gdajax.select._independent import centroid_thresholds
@@ -102,8 +102,8 @@ def tune(
     rows, metric, checked = Rows.of(x, y, weights, num_classes), metric_of(score), check_grid(grid)
     padded = rows_to_score(rows, metric)
     sample, prior = Sample.of(padded), check_class_prior(class_prior, rows.num_classes)
-    flags = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
-    rule = Rule(prior, None, covariance, *flags)
+    options = *kind_and_sharing(covariance, shared), check_flag(unbiased, "unbiased")
+    rule = Rule(prior, None, *options)
     parts, order = loo_over_grid(padded, lax.stop_gradient(sample), rule, regularizer, checked)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         measured = measure(parts, sample, prior, metric)

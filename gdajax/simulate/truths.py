@@ -9,10 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gdajax._base.arrays import Data
-from gdajax._base.checks import AMOUNT, Range, check_count, check_flag
+from gdajax._base.checks import AMOUNT, Range, check_count
 from gdajax._base.programs import jit_with
 from gdajax._kernels.arithmetic import matmul
-from gdajax.kinds import KindLike, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, structure_of
 from gdajax.models import Params
 from gdajax.models.construction import from_moments
 
@@ -63,7 +63,8 @@ def random_model(
     shape = check_count(num_classes, "num_classes", 2), check_count(num_features, "num_features")
     numbers = AMOUNT.check(separation, "separation"), RATIO.check(condition, "condition")
     settings = (jnp.asarray(number, float) for number in numbers)
-    axes, shared = structure_of(covariance).axes, check_flag(shared, "shared")
+    covariance, shared = kind_and_sharing(covariance, shared)
+    axes = structure_of(covariance).axes
     means, entries = _random_moments(key, *settings, shape, axes, shared)
     return from_moments(
         means, entries, class_prior=class_prior, covariance=covariance, shared=shared

@@ -1,7 +1,7 @@
 """Users' arrays as they come: lists, dataframes, NumPy and JAX arrays of any numeric type."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gdajax._base.frames import Names, axis_labels, column_names, describe_column, lists_labelled
 from gdajax._base.programs import is_traced
+from gdajax._base.sparse import Sparse, is_sparse, refuse_sparse
 
 Data: TypeAlias = Any
 """Anything that `numpy.asarray` takes, or a JAX array."""
@@ -36,7 +37,7 @@ def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
     elif lists_labelled(value):
         array = np.stack([aligned(part, name, *axis_labels(value)[1:]) for part in value])
     elif hasattr(value, "toarray"):
-        raise TypeError(f"{name} is sparse; pass {name}.toarray().")
+        refuse_sparse(value, name)
     else:
         check_numeric_columns(value, name)
         array = np.asarray(value)
@@ -52,6 +53,11 @@ def borrow(value: Data, name: str, advice: str = "") -> AnyArray:
                 _refuse_column(name, column, column_names(value), "holds text")
             raise TypeError(f"{name} must hold real numbers: {error}. {advice}".strip()) from None
     raise TypeError(f"{name} must hold real numbers, not {array.dtype}. {advice}".strip())
+
+
+def borrow_rows(x: Data) -> AnyArray:
+    """`borrow`, for a caller that also takes sparse rows. They come as a `Sparse`."""
+    return cast(AnyArray, Sparse.of(x, "x")) if is_sparse(x) else borrow(x, "x")
 
 
 def check_numeric_columns(value: Data, name: str) -> None:
@@ -120,7 +126,7 @@ def aligned(value: Data, name: str, *wanted: Sequence[Hashable] | None) -> AnyAr
     return array
 
 
-def float_type(array: AnyArray) -> np.dtype[Any]:
+def float_type(array: AnyArray | Sparse) -> np.dtype[Any]:
     """The type in which an array is worked on: float64 if it is and JAX allows, else float32."""
     if array.dtype.kind == "f" and array.dtype.itemsize >= 8:
         return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))

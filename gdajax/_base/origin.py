@@ -9,10 +9,11 @@ from jax import Array, lax
 from jaxtyping import Float
 from numpy.typing import NDArray
 
-from gdajax._base.arrays import AnyArray, Data, borrow, float_type
+from gdajax._base.arrays import AnyArray, Data, borrow_rows, float_type
 from gdajax._base.frames import Names, column_names
 from gdajax._base.programs import is_traced
 from gdajax._base.pytree import map_nodes, pytree, static
+from gdajax._base.sparse import Sparse, dense
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ T = TypeVar("T")
 NEGLIGIBLE_WEIGHT = 1e-7
 
 
-def loses_digits(x: AnyArray, dtype: np.dtype[Any]) -> bool:
+def loses_digits(x: AnyArray | Sparse, dtype: np.dtype[Any]) -> bool:
     """Whether a cast of `x` to the working type would round."""
     if x.dtype.kind in "iu":
         return x.dtype.itemsize >= dtype.itemsize
@@ -64,7 +65,7 @@ class Origin:
         So it is one of the column's own values, and one wild row cannot drag it away. Nor can any
         number of rows whose weights are negligible. A `span` says where the rows start and stop.
         """
-        xp: Any = np if isinstance(x, np.ndarray) and not is_traced(weights) else jnp
+        xp: Any = np if isinstance(x, np.ndarray | Sparse) and not is_traced(weights) else jnp
         dtype = float_type(x)
         if weights is None:
             first, stop = span or (0, len(x))
@@ -78,7 +79,7 @@ class Origin:
         if isinstance(x, np.ndarray) and xp is jnp:
             highs, lows = (jnp.asarray(part)[rows] for part in _split(x, dtype))
         else:
-            highs, lows = _split(x[rows], dtype)
+            highs, lows = _split(dense(x[rows]), dtype)
         a, b, c = highs
         high = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
         low = xp.where(high == a, lows[0], xp.where(high == b, lows[1], lows[2]))
@@ -101,7 +102,7 @@ class Origin:
         """The point with all its digits."""
         return np.asarray(self.high, np.float64) + np.asarray(self.low, np.float64)
 
-    def working_type(self, x: AnyArray) -> np.dtype[Any]:
+    def working_type(self, x: AnyArray | Sparse) -> np.dtype[Any]:
         """The float type in which these rows meet the origin."""
         return np.promote_types(float_type(x), self.high.dtype)
 
@@ -151,7 +152,7 @@ class Origin:
 
     def in_order(self, x: Data) -> Data:
         """Rows `(n, d)` of these columns; if they are named and in another order, rearranged."""
-        order, rows = self.column_order(column_names(x)), borrow(x, "x")
+        order, rows = self.column_order(column_names(x)), borrow_rows(x)
         if rows.shape[1:] != self.high.shape:
             raise ValueError(f"x must have shape (n, {len(self.high)}), not {rows.shape}.")
         return x if order is None else rows[:, np.array(order)]

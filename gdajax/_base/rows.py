@@ -7,16 +7,28 @@ from typing import Any, NoReturn, Self, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import NDArray
 
 from gdajax._base import padding
-from gdajax._base.arrays import AnyArray, Data, aligned, as_array, borrow, float_type, on_host
+from gdajax._base.arrays import (
+    AnyArray,
+    Data,
+    aligned,
+    as_array,
+    borrow,
+    borrow_rows,
+    float_type,
+    on_host,
+)
 from gdajax._base.checks import check_count, check_representable, first_index
 from gdajax._base.chunks import chunk_length, hand_over, spans
 from gdajax._base.frames import Names, column_names, describe_column, numbering
 from gdajax._base.origin import Origin, loses_digits
-from gdajax._base.programs import is_traced
+from gdajax._base.programs import is_eager, is_traced
 from gdajax._base.pytree import pytree, static
+from gdajax._base.sparse import MOST_CELLS, Sparse, dense, not_finite
 from gdajax._kernels.devices import Axes, on_devices
+from gdajax._kernels.sparse import Columns, Floats
 
 T = TypeVar("T")
 
@@ -137,7 +149,8 @@ class Chunk:
 class Rows:
     """Training data of the right shapes, with `x` still in the user's memory.
 
-    Give `x` to JAX as a `Chunk`, or through `hand_over`.
+    Give `x` to JAX as a `Chunk`, or through `hand_over`. For a caller that has asked for that,
+    `x` may be a `Sparse`, whose chunks are dense.
     """
 
     x: AnyArray
@@ -153,9 +166,23 @@ class Rows:
     """The mask of the other rows, if these are padded."""
 
     @classmethod
-    def of(cls, x: Data, y: Data, weights: Data | None, num_classes: int | None) -> Self:
-        """Check the shapes, and find the class count if it is not given."""
-        names, x, y = column_names(x), borrow(x, "x"), _labels_or_shares(y)
+    def of(
+        cls,
+        x: Data,
+        y: Data,
+        weights: Data | None,
+        num_classes: int | None,
+        *,
+        sparse: bool = False,
+    ) -> Self:
+        """Check the shapes, and find the class count if it is not given.
+
+        A sparse `x` is refused, unless the caller says by `sparse` that it can take one.
+        """
+        names, x = column_names(x), borrow_rows(x) if sparse else borrow(x, "x")
+        y = _labels_or_shares(y)
+        if isinstance(x, Sparse) and not is_eager():
+            x = x.for_trace()
         if x.ndim != 2 or x.shape[1] == 0:
             raise ValueError(
                 f"x must have shape (n, d) with d ≥ 1, not {x.shape}. Pass x[:, None] for one "
@@ -194,6 +221,33 @@ class Rows:
     def dtype(self) -> np.dtype[Any]:
         return float_type(self.x)
 
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.x, Sparse)
+
+    def sparse_classes(self) -> Iterator[tuple[int, Floats, Columns]]:
+        """For each class that has sparse rows: its number, their weights and their columns."""
+        assert isinstance(self.x, Sparse)
+        live, y = self._live_rows(), np.asarray(self.y)
+        weights = np.ones(len(y)) if self.weights is None else np.asarray(self.weights, np.float64)
+        counted = np.flatnonzero(live)
+        if y.ndim == 1:
+            labels = y[counted].astype(np.intp)
+            ends = np.cumsum(np.bincount(labels, minlength=self.num_classes))
+            members = np.split(counted[np.argsort(labels, kind="stable")], ends[:-1])
+        for k in range(self.num_classes):
+            rows = members[k] if y.ndim == 1 else counted[weights[counted] * y[counted, k] > 0]
+            own = weights[rows] if y.ndim == 1 else weights[rows] * y[rows, k]
+            if len(rows):
+                with np.errstate(all="ignore"):
+                    columns = Columns.of(self.x.matrix, rows, own)
+                yield k, own, columns
+
+    def sparse_origin(self) -> Origin:
+        """The origin that the same rows would get if they were dense."""
+        weights = None if self.weights is None else np.asarray(self.weights)
+        return Origin.near(self.x, _row_weights(np.asarray(self.y), weights), self.names)
+
     def check_not_empty(self) -> None:
         """`check_values`, and raise if every weight is 0."""
         self.check_values()
@@ -217,7 +271,7 @@ class Rows:
         Wide rows stay as they are, since their count chooses the method and shapes the result.
         """
         (count, width), arrays = self.x.shape, (self.x, self.y, self.weights)
-        if self.real is not None or width > count:
+        if self.real is not None or width > count or self.is_sparse:
             return self
         if self.weights is None and (offer := padding.offered(self.x, self.y)):
             x, y, real = offer
@@ -232,10 +286,18 @@ class Rows:
 
     def whole(self) -> Chunk:
         """All the rows as one chunk."""
+        if self.is_sparse and self.x.size > MOST_CELLS:
+            raise ValueError(
+                f"x is sparse, and this model would hold its {len(self.x):,} × {self.x.shape[1]:,} "
+                f"cells dense, in {self.x.size * self.dtype.itemsize / 1e9:,.1f} GB. Use "
+                "covariance='diagonal' or a low-rank kind, or pass x.toarray() if there is room."
+            )
         return self._chunk(slice(None))
 
     def standard_chunk(self) -> Chunk:
         """`whole`, in a standard count where that can be had, for one pass of sums."""
+        if self.is_sparse:
+            return replace(self, x=dense(self.x)).standard_chunk()
         if self.weights is None and (offer := padding.offered(self.x, self.y)):
             return self.whole().with_rows(offer)
         if not padding.may_pad(self.x, self.y, self.weights):
@@ -266,6 +328,7 @@ class Rows:
         if part != slice(None):
             arrays = [None if array is None else array[part] for array in arrays]
         x, y, weights = arrays
+        x = dense(x)
         origin = None
         if loses_digits(x, self.dtype):
             origin = Origin.near(x, _row_weights(y, weights), self.names)
@@ -283,6 +346,16 @@ class Rows:
         """Raise a ValueError that names the first bad weight, label or cell, if it can be read."""
         if not all(on_host(a) for a in (self.x, self.y, self.weights) if a is not None):
             return
+        live = self._live_rows()
+        if found := _first_bad_cell(self.x, live, allow_nan):
+            value, row, column = found
+            raise ValueError(
+                f"x has {value} in row {row}, {describe_column(column, self.names)}. Give the row "
+                "weight 0 to leave it out; fit_incomplete takes NaN cells."
+            )
+
+    def _live_rows(self) -> NDArray[np.bool_]:
+        """Which rows count. Raise for the first bad weight or label."""
         y = np.asarray(self.y)
         weights = np.ones(len(y)) if self.weights is None else np.asarray(self.weights)
         largest = np.finfo(self.dtype).max
@@ -290,7 +363,7 @@ class Rows:
             raise ValueError(
                 f"weights must be finite and not negative; row {at[0]} has {weights[at]}."
             )
-        live = weights != 0
+        live: NDArray[np.bool_] = weights != 0
         if y.ndim == 2:
             if at := first_index(~((y >= 0) & np.isfinite(y)) & live[:, None]):
                 raise ValueError(
@@ -300,16 +373,22 @@ class Rows:
             live &= (y != 0).any(1)
         elif at := first_index((class_numbers(y, self.num_classes) < 0) & live):
             _refuse_label(y, at[0], f", which is not in 0..{self.num_classes - 1}")
-        x, step = np.asarray(self.x), max(1, 2**22 // self.x.shape[1])
-        for start in range(0, len(x), step):
-            cells = x[start : start + step].astype(np.float64)
-            wrong = np.isinf(cells) if allow_nan else ~np.isfinite(cells)
-            if at := first_index(wrong & live[start : start + step, None]):
-                raise ValueError(
-                    f"x has {cells[at]} in row {start + at[0]}, "
-                    f"{describe_column(at[1], self.names)}. Give the row weight 0 to leave it out; "
-                    "fit_incomplete takes NaN cells."
-                )
+        return live
+
+
+def _first_bad_cell(x: Any, live: NDArray[Any], allow_nan: bool) -> tuple[Any, int, int] | None:
+    """The value, row and column of the first cell that is not finite, in a row that counts."""
+    is_bad: Any = np.isinf if allow_nan else not_finite
+    if isinstance(x, Sparse):
+        rows, columns = x.cells_where(wrong := is_bad(x.matrix.data))
+        at = first_index(live[rows])
+        return (x.matrix.data[wrong][at], int(rows[at]), int(columns[at])) if at else None
+    x, step = np.asarray(x), max(1, 2**22 // x.shape[1])
+    for start in range(0, len(x), step):
+        cells = x[start : start + step].astype(np.float64)
+        if at := first_index(is_bad(cells) & live[start : start + step, None]):
+            return cells[at], start + at[0], at[1]
+    return None
 
 
 def _labels_or_shares(y: Data) -> AnyArray:

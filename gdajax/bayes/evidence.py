@@ -5,7 +5,7 @@ import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
-from gdajax._base.arrays import Data, as_array
+from gdajax._base.arrays import Data, borrow_rows
 from gdajax._base.programs import jit
 from gdajax._kernels.gamma import log_gamma_ratio
 from gdajax.bayes.draws import group_df
@@ -87,7 +87,7 @@ def compare(
     if not kept.all():
         if np.ndim(getattr(prior, "mean", 0)):
             raise ValueError(f"Remove the redundant columns {np.flatnonzero(~kept)} from x first.")
-        x = as_array(x, "x")[:, kept]
+        x = borrow_rows(x)[:, np.flatnonzero(kept)]
     evidence = {
         (kind, shared): float(log_evidence(fit(x, y, covariance=kind, shared=shared, **options)))  # type: ignore[arg-type]
         for kind in ("full", "diagonal", "spherical")

@@ -4,11 +4,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gdajax._base.pytree import pytree
+from gdajax._base.sparse import Sparse
 from gdajax._kernels.distances import Scorer
+from gdajax._kernels.sparse import Floats
 from gdajax.bayes.families import family_of
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
 from gdajax.fitting.stats import Stats
 from gdajax.models.student import LocationScale, student_noise
+from gdajax.scoring.sparse import TABLES, Independent, student_table
 
 
 @pytree
@@ -59,3 +62,12 @@ class Posterior(LocationScale):
         shape = len(y), family_of(self.kind).mixing_width(self.num_features)
         noise = student_noise(key, self.params, jnp.broadcast_to(self.df[y, None], shape), y)
         return self.params.offsets[y] + jnp.sqrt(self._spread())[y, None] * noise
+
+
+def _sparse_table(posterior: Posterior, x: Sparse, relative: bool) -> Floats | None:
+    own, spread = Independent.of(posterior.params, posterior.counts), posterior._spread()
+    jointly = family_of(posterior.kind).mixing_width(posterior.num_features) == 1
+    return student_table(own, x, relative, posterior.df, spread, jointly=jointly)
+
+
+TABLES[Posterior] = _sparse_table

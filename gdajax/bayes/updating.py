@@ -87,7 +87,7 @@ def fit(
     Ψ = Ψ₀ + W + (κ₀n/κ)·(x̄ − m₀)(x̄ − m₀)ᵀ. A class with no rows keeps its prior.
 
     Args:
-        x: rows `(n, d)`.
+        x: rows `(n, d)`, dense or sparse.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         prior: a `Prior` or `Jeffreys()`. The default is proper and scaled from these rows. Unless
             the prior has its own `scale`, constant and dependent columns are dropped.
@@ -115,7 +115,7 @@ def fit(
         stats = summarize_rows(rows, covariance, shared, axis_name)
         return posterior_of(stats, prior, class_prior, rows.check_values, rows, axis_name)
 
-    return with_enough_digits(fit_rows, Rows.of(x, y, weights, num_classes))
+    return with_enough_digits(fit_rows, Rows.of(x, y, weights, num_classes, sparse=True))
 
 
 def from_stats(
@@ -180,7 +180,7 @@ def update(
     rows show a dropped column to be needed after all: the prior is then scaled from all the rows.
     """
     check_model(posterior, Posterior)
-    rows = Rows.of(borrowed_rows(posterior, x), y, weights, posterior.num_classes)
+    rows = Rows.of(borrowed_rows(posterior, x), y, weights, posterior.num_classes, sparse=True)
     batch = summarize_rows(rows, posterior.kind, posterior.shared, axis_name)
     stats = merge(posterior.stats, batch)
     return _checked(functools.partial(_update, posterior, stats), stats, rows.check_values)

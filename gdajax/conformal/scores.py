@@ -105,7 +105,7 @@ def kfold_outlier_scores(
     """
     if num_folds is None and folds is None:
         num_folds = DEFAULT_FOLDS
-    rows = Rows.of(x, y, weights, num_classes).labelled()
+    rows = Rows.of(x, y, weights, num_classes, sparse=True).labelled()
 
     def scores_of(model: Model) -> Array:
         return outlier_scores(model, x)

@@ -1,17 +1,14 @@
 """From rows to `Params` in one call."""
 
-import functools
 from collections.abc import Hashable
 
-import jax.numpy as jnp
 from jax import lax
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
-from gdajax._base.chunks import running_ahead
 from gdajax._base.rows import Rows
 from gdajax.fitting.estimation import estimate_from
-from gdajax.fitting.fourth_moments import fourth_moments
+from gdajax.fitting.fourth_moments import all_fourth_moments
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import Regularizer, needs_matrices, needs_rows, standardizes
 from gdajax.fitting.stats import summarize_rows
@@ -40,7 +37,7 @@ def fit(
     is singular even so, every class is shrunk, by the amount in `params.fallback`.
 
     Args:
-        x: rows `(n, d)`.
+        x: rows `(n, d)`: an array, a dataframe or a SciPy sparse matrix.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_classes: K. It is needed when the labels are traced.
         covariance: `"full"`, `"diagonal"`, `"spherical"`, a `Kind` such as the low-rank one, or
@@ -67,7 +64,7 @@ def fit(
     unbiased = check_flag(unbiased, "unbiased")
     options = *kind_and_sharing(covariance, shared), class_prior, regularizer, unbiased, axis_name
     strict = check_flag(strict, "strict")
-    rows = Rows.of(x, y, weights, num_classes)
+    rows = Rows.of(x, y, weights, num_classes, sparse=True)
     return with_enough_digits(lambda rows: fit_rows(rows, *options, strict=strict), rows)
 
 
@@ -88,8 +85,7 @@ def fit_rows(
     stats, fourth = summarize_rows(rows, "diagonal" if route else kind, shared, axis_name), None
     if needs_rows(regularizer):
         options = structure_of(kind).correlated, unbiased, standardizes(regularizer)
-        parts = (fourth_moments(stats, chunk, *options) for chunk in rows.chunks())
-        fourth = functools.reduce(jnp.add, running_ahead(parts))
+        fourth = all_fourth_moments(stats, rows, *options)
         fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
     evidence = Evidence(stats, kind, fourth, route)
     return estimate_from(

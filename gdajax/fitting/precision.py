@@ -12,6 +12,7 @@ from gdajax._base.origin import Origin, loses_digits
 from gdajax._base.programs import is_traced, jit
 from gdajax._base.pytree import map_nodes
 from gdajax._base.rows import NeedsDouble, Rows
+from gdajax._base.sparse import Sparse
 from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.platforms import has_float64
 from gdajax.covariance import DiagonalFactor, FullFactor, Support
@@ -28,7 +29,11 @@ MOST_MAGNIFICATION = 500.0
 
 
 def _has_more_digits(x: AnyArray) -> bool:
-    return isinstance(x, np.ndarray) and loses_digits(x, np.dtype(np.float32)) and has_float64()
+    return (
+        isinstance(x, np.ndarray | Sparse)
+        and loses_digits(x, np.dtype(np.float32))
+        and has_float64()
+    )
 
 
 def in_float32(result: T) -> T:

@@ -11,6 +11,7 @@ from gdajax._base.checks import first_index
 from gdajax._base.frames import describe_column
 from gdajax._base.origin import vanishing_below
 from gdajax._base.rows import NeedsDouble, Rows, class_numbers
+from gdajax._base.sparse import Sparse, dense
 from gdajax._kernels.cholesky import least_variance
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def _varies_within_classes(rows: Rows, column: int) -> bool:
     y, live = np.asarray(rows.y), True if rows.weights is None else np.asarray(rows.weights) != 0
     labels = class_numbers(y, rows.num_classes) if y.ndim == 1 else y.argmax(1)
     counted = np.flatnonzero((labels >= 0 if y.ndim == 1 else y.any(1)) & live)
-    values, labels = np.asarray(rows.x)[counted, column], labels[counted]
+    values, labels = dense(rows.x[:, column : column + 1])[counted, 0], labels[counted]
     examples = np.zeros(rows.num_classes, values.dtype)
     examples[labels] = values
     return bool((values != examples[labels]).any())
@@ -75,8 +76,11 @@ def check_digits(stats: "Stats", rows: Rows) -> None:
     if not len(suspects) or not np.isfinite(sizes).all():
         return
 
-    sample = np.abs(np.asarray(rows.x)[:: max(1, len(rows.x) // SAMPLED_ROWS)].astype(np.float64))
-    flushed = (sizes == 0) & (np.ptp(sample, 0) > 0) & (sample.max(0) < limits.tiny)
+    sample, flushed = rows.x[:: max(1, len(rows.x) // SAMPLED_ROWS)], sizes == 0
+    if isinstance(sample, Sparse):
+        flushed &= np.bincount(sample.matrix.indices, minlength=len(sizes)) > 0
+    cells = np.abs(dense(sample[:, np.flatnonzero(flushed)]).astype(np.float64))
+    flushed[flushed.copy()] = (np.ptp(cells, 0) > 0) & (cells.max(0) < limits.tiny)
     if flushed.any():
         raise ValueError(_refusal(stats, flushed))
     counts, weights = np.asarray(stats.count_parts).sum(0), np.asarray(stats.mean_weight)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from gdajax._kernels.moments import class_moments, exact_total
 from gdajax.covariance import Moments, StoredCovariance, by_group
 from gdajax.covariance.dependence import SEPARATING_SCALE
 from gdajax.fitting.ranges import check_digits, out_of_range
+from gdajax.fitting.sparse import sparse_moments
 from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
 from gdajax.kinds.low_rank import SMALLER_MODELS
 from gdajax.models.base import describe
@@ -145,7 +146,8 @@ def summarize(
     """The counts, means and covariances of the classes: the first half of `fit`.
 
     Args:
-        x: rows `(n, d)`. A NumPy array, memory-mapped or not, is read a chunk at a time.
+        x: rows `(n, d)`. A NumPy array, memory-mapped or not, is read a chunk at a time. So is a
+            SciPy sparse matrix, of which the diagonal and spherical kinds read only the entries.
         y: labels `(n,)` in 0..K−1, or responsibilities `(n, K)`.
         num_classes: K. Give it when a chunk may lack the last class, or the labels are traced.
         covariance: the kind, as in `fit`.
@@ -158,7 +160,7 @@ def summarize(
         >>> stats.counts.tolist(), stats.means.tolist()
         ([2.0, 1.0], [[1.0], [7.0]])
     """
-    rows = Rows.of(x, y, weights, num_classes)
+    rows = Rows.of(x, y, weights, num_classes, sparse=True)
     return checked_summary(rows, *kind_and_sharing(covariance, shared), axis_name)
 
 
@@ -190,12 +192,32 @@ def summarize_rows(
         rows.dtype,
         SMALLER_MODELS,
     )
-    chunks = rows.chunks(least_chunk_bytes(rows, kind, shared))
-    parts = (_summarize_chunk(chunk, kind, shared, axis_name) for chunk in chunks)
-    total: Stats = functools.reduce(_merge, running_ahead(parts))
-    if isinstance(rows.x, np.ndarray) and loses_digits(rows.x, rows.dtype) and not is_traced(total):
+    if rows.is_sparse and not structure_of(kind).correlated and axis_name is None:
+        total = _summarize_sparse(rows, kind, shared)
+    else:
+        chunks = rows.chunks(least_chunk_bytes(rows, kind, shared))
+        parts = (_summarize_chunk(chunk, kind, shared, axis_name) for chunk in chunks)
+        total = functools.reduce(_merge, running_ahead(parts))
+    if not isinstance(rows.x, Array) and loses_digits(rows.x, rows.dtype) and not is_traced(total):
         check_digits(total, rows)
     return total
+
+
+def _summarize_sparse(rows: Rows, kind: KindLike, shared: bool) -> Stats:
+    origin, counts, mean_weight, offsets, variances = sparse_moments(rows, shared)
+
+    def narrow(values: Any) -> Any:
+        return values.astype(rows.dtype)
+
+    with np.errstate(all="ignore"):
+        covariance = jax.tree.map(narrow, structure_of(kind).from_products(cast(Any, variances)))
+        count_parts = narrow(np.stack([narrow(counts), counts - narrow(counts)]))
+        means = narrow(offsets)
+    if not all(np.isfinite(part).all() for part in (count_parts, means, covariance.entries)):
+        count_parts[:], means[:] = np.nan, np.nan
+    parts = count_parts, narrow(mean_weight), means, covariance, no_rounding(means)
+    stats: Stats = jax.device_put(Stats(origin, *parts, kind, shared))
+    return stats
 
 
 @jit_with(1, 2, 3)

@@ -2,19 +2,36 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gdajax._base.arrays import AnyArray, Data, as_array, borrow, float_type, is_read_late, on_host
-from gdajax._base.chunks import COPIED_BYTES, chunk_length, hand_over, running_ahead, spans
+from gdajax._base.arrays import (
+    AnyArray,
+    Data,
+    as_array,
+    borrow,
+    borrow_rows,
+    float_type,
+    is_read_late,
+    on_host,
+)
+from gdajax._base.chunks import (
+    COPIED_BYTES,
+    chunk_length,
+    hand_over,
+    map_to_host,
+    running_ahead,
+    spans,
+)
 from gdajax._base.frames import column_names
 from gdajax._base.origin import loses_digits
 from gdajax._base.padding import map_padded
-from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.programs import is_eager, is_traced, jit, jit_with
+from gdajax._base.sparse import Sparse
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import Axes, on_devices
 from gdajax._kernels.distances import Scorer, by_polynomial
@@ -22,6 +39,7 @@ from gdajax._kernels.loops import in_aligned_parts, is_one_chunk, map_rows
 from gdajax.fitting.precision import in_float32, in_float64, scores_in_double
 from gdajax.models import Model
 from gdajax.models.discriminant import plus_log_prior
+from gdajax.scoring.sparse import Shortcut, by_table
 
 Prepare = Callable[[Any, Any], Callable[[Array], Array]]
 """From a model and other arrays to a function of rows `(n, d)` measured from its origin.
@@ -49,8 +67,8 @@ class OfDiscriminants:
         return lambda x: in_aligned_parts(finish, scorer(x))
 
 
-def _in_model_order(model: Model, value: Data, name: str) -> AnyArray:
-    order, array = model.origin.column_order(column_names(value)), borrow(value, name)
+def _in_model_order(model: Model, value: Data, array: AnyArray) -> AnyArray:
+    order = model.origin.column_order(column_names(value))
     return array if order is None else array[..., np.array(order)]
 
 
@@ -60,8 +78,8 @@ def query_rows(model: Model, x: Data) -> AnyArray:
 
 
 def borrowed_rows(model: Model, x: Data) -> AnyArray:
-    """`query_rows`, still in the user's memory."""
-    rows = _in_model_order(model, x, "x")
+    """`query_rows`, still in the user's memory. Sparse rows come as a `Sparse`."""
+    rows = _in_model_order(model, x, borrow_rows(x))
     if rows.shape[-1:] != (model.num_features,):
         raise ValueError(f"x must have shape (..., {model.num_features}), not {rows.shape}.")
     return rows
@@ -69,7 +87,7 @@ def borrowed_rows(model: Model, x: Data) -> AnyArray:
 
 def _mask(model: Model, observed: Data, x: Data, shape: tuple[int, ...]) -> AnyArray:
     """The mask as `(d,)` if it is known to be common to all rows, else in the shape of the rows."""
-    mask = _in_model_order(model, observed, "observed")
+    mask = _in_model_order(model, observed, borrow(observed, "observed"))
     order = model.origin.column_order(column_names(x))
     if mask.dtype != bool:
         raise TypeError(
@@ -90,16 +108,66 @@ def _mask(model: Model, observed: Data, x: Data, shape: tuple[int, ...]) -> AnyA
 
 
 def evaluate(
-    prepare: Prepare, model: Model, x: Data, observed: Data | None = None, extra: Any = None
+    prepare: Prepare,
+    model: Model,
+    x: Data,
+    observed: Data | None = None,
+    extra: Any = None,
+    *,
+    shortcut: Shortcut | None = None,
 ) -> Array:
-    """`prepare(model, extra)` applied to rows `(..., d)`, with unobserved cells marginalised."""
+    """`prepare(model, extra)` applied to rows `(..., d)`, with unobserved cells marginalised.
+
+    Sparse rows take the `shortcut` if it can serve the model, and else go in dense chunks.
+    """
     rows = borrowed_rows(model, x)
-    if not scores_in_double(model, rows, observed, extra):
+    if isinstance(rows, Sparse) and not (is_eager() and rows.size):
+        rows = rows.for_trace()
+
+    def run(model: Model) -> Array:
+        if isinstance(rows, Sparse):
+            return _evaluate_sparse(prepare, model, rows, observed, extra, shortcut)
         return _evaluate_rows(prepare, model, x, rows, observed, extra)
+
+    if not scores_in_double(model, rows, observed, extra):
+        return run(model)
     wanted = float_type(rows)
     with jax.enable_x64(True):
-        result = _evaluate_rows(prepare, in_float64(model), x, rows, observed, extra)
+        result = run(in_float64(model))
         return result.block_until_ready() if wanted == np.float64 else in_float32(result)
+
+
+def _evaluate_sparse(
+    prepare: Prepare,
+    model: Model,
+    rows: Sparse,
+    observed: Data | None,
+    extra: Any,
+    shortcut: Shortcut | None,
+) -> Array:
+    model, (total, width) = jax.tree.map(hand_over, model), rows.matrix.shape
+    masks = None if observed is None else np.asarray(_mask(model, observed, None, rows.shape))
+    if masks is not None and masks.ndim == 1:
+        if not masks.all():
+            model, rows = _marginal(model, hand_over(masks)), rows.zeroed(~masks)
+        masks = None
+    masks = None if masks is None else masks.reshape(total, width)
+
+    def of_dense(model: Model, cells: AnyArray, mask: AnyArray | None = None) -> Array:
+        return _evaluate_rows(prepare, model, None, cells, mask, extra)
+
+    def of_chunk(at: Any) -> Array:
+        return of_dense(model, rows[at].toarray(), None if masks is None else masks[at])
+
+    shortcut = by_table(relative=True) if isinstance(prepare, OfDiscriminants) else shortcut
+    result: Any = shortcut(model, rows, extra, of_dense) if shortcut and masks is None else None
+    if result is None:
+        size = chunk_length(width * model.origin.working_type(rows).itemsize)
+        result = map_to_host(of_chunk, np.arange(total), size)
+    elif rows.ndim == 2:
+        return cast(Array, result)
+    placed: Array = jax.device_put(np.asarray(result).reshape(rows.shape[:-1] + result.shape[1:]))
+    return placed
 
 
 def _evaluate_rows(

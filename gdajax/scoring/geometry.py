@@ -16,6 +16,7 @@ from gdajax._base.frames import row_labels
 from gdajax._base.origin import Origin
 from gdajax._base.programs import jit
 from gdajax._base.pytree import map_nodes
+from gdajax._base.sparse import is_sparse, refuse_sparse
 from gdajax._kernels.arithmetic import all_finite, log, matmul, nan_if, sqrt, two_sum
 from gdajax._kernels.control import branch
 from gdajax._kernels.distances import Scorer
@@ -106,6 +107,8 @@ def whiten(
     With a shared covariance, `k` may be left out; the centre is then Σ_k π_k·μ_k. Dropped columns
     give 0. A low-rank model uses another square root of Σ_k.
     """
+    if is_sparse(x):  # The result would be as large as the dense rows.
+        refuse_sparse(x, "x")
     params = gaussian_fit(params, shared=k is None)
     if k is None and not params.shared:
         raise ValueError("Each class has its own covariance, so whiten needs the class k.")

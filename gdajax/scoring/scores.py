@@ -1,8 +1,8 @@
 """Log-densities, posteriors and labels, for every kind of model.
 
-All take rows `x` of shape `(..., d)`. `observed` is a boolean mask, `(d,)` or in the shape of `x`;
-the other cells may hold anything and are marginalised exactly. `class_prior` replaces the model's
-prior. A row that cannot be scored gets NaN, and the label −1.
+All take rows `x` of shape `(..., d)`, dense or sparse. `observed` is a boolean mask, `(d,)` or in
+the shape of `x`; the other cells may hold anything and are marginalised exactly. `class_prior`
+replaces the model's prior. A row that cannot be scored gets NaN, and the label −1.
 """
 
 from typing import Any
@@ -27,6 +27,7 @@ from gdajax.models import (
 from gdajax.models.discriminant import discriminants, finite_rows_only
 from gdajax.models.student import Student
 from gdajax.scoring.evaluation import OfDiscriminants, Prepare, evaluate
+from gdajax.scoring.sparse import by_distances, by_table
 
 
 def _joint(model: Model, extra: Any) -> Scorer:
@@ -60,7 +61,7 @@ def _score(
 ) -> Array:
     check_model(model)
     prior = check_class_prior(class_prior, model.num_classes)
-    return evaluate(prepare, model, x, observed, (prior,))
+    return evaluate(prepare, model, x, observed, (prior,), shortcut=by_table(relative=False))
 
 
 def log_likelihood(model: Model, x: Data, *, observed: Data | None = None) -> Float[Array, "... k"]:
@@ -128,7 +129,8 @@ def mahalanobis_sq(
     2·log(n + 1)·(1 + z²) more. A `Student` has its scale matrices as Σ_k, so the distances are
     robust: outliers among its training rows have not inflated them.
     """
-    return evaluate(mahalanobis_scorer, location_and_scale(params)[0], x, observed)
+    params, _ = location_and_scale(params)
+    return evaluate(mahalanobis_scorer, params, x, observed, shortcut=by_distances)
 
 
 def _within_classes(model: Mixture, _: None) -> Scorer:
@@ -149,4 +151,4 @@ def responsibilities(
     """
     model = uncalibrated(model)
     check_model(model, Mixture)
-    return evaluate(_within_classes, model, x, observed)
+    return evaluate(_within_classes, model, x, observed, shortcut=by_table(relative=True))

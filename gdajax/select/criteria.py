@@ -38,7 +38,7 @@ def aic(model: Model, x: Data, y: Data, *, weights: Data | None = None) -> Float
 def _deviance(model: Model, x: Data, y: Data, weights: Data | None) -> tuple[Array, Array]:
     """−2·ℓ, and the total weight."""
     check_model(model)
-    rows = Rows.of(x, y, weights, model.num_classes)
+    rows = Rows.of(x, y, weights, model.num_classes, sparse=True)
     joint = log_joint(uncalibrated(model), x)
     scored = Rows(joint, rows.y, rows.weights, rows.num_classes, None)
     totals: tuple[Array, Array] = _totals(scored.standard_chunk())

@@ -16,6 +16,7 @@ from gdajax._base.groups import Groups, number_groups
 from gdajax._base.padding import for_padding, lengthened, may_pad, shortened, standard_size
 from gdajax._base.programs import is_eager, is_traced, jit_with
 from gdajax._base.rows import PASSES, Rows, class_numbers
+from gdajax._base.sparse import Sparse
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.fitting import methods
 from gdajax.models import Model
@@ -144,7 +145,7 @@ def kfold_log_posterior(
         >>> float(gda.metrics.error_rate(log_p, y))
         0.0
     """
-    rows = Rows.of(x, y, weights, num_classes).labelled()
+    rows = Rows.of(x, y, weights, num_classes, sparse=True).labelled()
 
     def scores_of(model: Model) -> Any:
         scores = log_posterior(model, x)
@@ -265,6 +266,8 @@ def _rows_at(x: Data, rows: Rows, index: Data) -> Data:
     if is_traced(index):
         # On the device, a host array would lose its digits and a dataframe its names.
         return x[index] if isinstance(x, Array) else x
+    if isinstance(rows.x, Sparse):
+        return rows.x.matrix[index]
     if column_names(x) is None:
         chosen = for_padding(rows.x)[index]
         return jax.device_put(chosen) if isinstance(rows.x, Array) else chosen

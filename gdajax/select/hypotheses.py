@@ -71,7 +71,7 @@ def box_m(x: Data, y: Data, *, num_classes: int | None = None, weights: Data | N
         >>> print(f"{test.statistic:.3f} {test.p_value:.3f}")
         3.822 0.075
     """
-    test, params = _tested(_box_m, Rows.of(x, y, weights, num_classes), False)
+    test, params = _tested(_box_m, Rows.of(x, y, weights, num_classes, sparse=True), False)
     _check_defined("Box's M", test.statistic, params)
     return BoxM(*test)
 
@@ -89,7 +89,7 @@ def wilks_lambda(
         >>> print(f"{test.statistic:.3f} {test.f:.1f} {test.p_value:.3f}")
         0.229 13.5 0.021
     """
-    test, params = _tested(_wilks_lambda, Rows.of(x, y, weights, num_classes), True)
+    test, params = _tested(_wilks_lambda, Rows.of(x, y, weights, num_classes, sparse=True), True)
     _check_defined("Wilks' lambda", test.statistic, params)
     return WilksLambda(*test)
 

@@ -20,6 +20,7 @@ from gdajax._base.checks import check_flag
 from gdajax._base.frames import Names, column_names, lists_labelled
 from gdajax._base.origin import with_names
 from gdajax._base.rows import Rows
+from gdajax._base.sparse import Sparse, flagged_rows, is_sparse, refuse_sparse
 from gdajax._kernels.platforms import has_float64
 from gdajax.fitting.precision import to_float32
 from gdajax.fitting.stats import Stats, checked_summary, merge
@@ -29,7 +30,11 @@ from gdajax.sklearn._batches import Batch, map_batches
 from gdajax.storage.schema import pack, unpack
 
 # The functions find bad cells in the course of their work, which saves a pass over the rows.
-_ARRAY_CHECKS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
+_ARRAY_CHECKS = {
+    "dtype": [np.float64, np.float32],
+    "ensure_all_finite": False,
+    "accept_sparse": "csr",
+}
 _ON_DEVICE = ("_model", "_stats")
 # A notebook evaluates every attribute that `dir` lists. Past this many columns, these are left out.
 _COSTLY, _MOST_LISTED_COLUMNS = {"covariances_", "scalings_", "explained_variance_ratio_"}, 128
@@ -55,12 +60,19 @@ def as_attribute() -> Iterator[None]:
 def _readable(X: Data, name: str = "X") -> Data:
     """The input for scikit-learn's validation, which ignores masks, categories and rows' labels."""
     try:
+        if is_sparse(X):  # Its conversions would put the user's own matrix in order.
+            return Sparse.of(X, name).matrix if X.ndim == 2 else X
         if isinstance(X, np.ma.MaskedArray) or lists_labelled(X):
             return borrow(X, name)
         check_numeric_columns(X, name)
     except TypeError as error:
         raise ValueError(str(error)) from None
     return X
+
+
+def _rows(x: Data) -> Any:
+    """What that validation gives, as the functions take it."""
+    return Sparse.of(x, "X") if is_sparse(x) else x
 
 
 def _sample_weights(sample_weight: Data | None, count: int) -> NDArray[np.float64] | None:
@@ -133,6 +145,9 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         x, labels = validate_data(
             self, _readable(X), _labels.as_labels(y), reset=reset, **_ARRAY_CHECKS
         )
+        if is_sparse(x) and not self.__sklearn_tags__().input_tags.sparse:
+            refuse_sparse(x, "X")
+        x = _rows(x)
         if reset:
             self._columns, self._double = column_names(X), self._works_in_double(x)
         classes, codes = _labels.encode(labels)
@@ -175,14 +190,18 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         check_is_fitted(self)
         self._check_columns(X)
-        x = validate_data(self, _readable(X), reset=False, **_ARRAY_CHECKS)
+        x = _rows(validate_data(self, _readable(X), reset=False, **_ARRAY_CHECKS))
         with self._precision():
-            result = map_batches(lambda rows: function(self._model, rows), x)
+            if is_sparse(x):
+                result = np.array(function(self._model, x))
+            else:
+                result = map_batches(lambda rows: function(self._model, rows), x)
             if not len(failed := _unscored(result)):
                 return result
             rows = x[failed]
-            assert_all_finite(rows, allow_nan=True, input_name="X")
-            if (missing := np.isnan(rows).any(1)).any():
+            cells = rows.matrix if is_sparse(rows) else rows
+            assert_all_finite(cells, allow_nan=True, input_name="X")
+            if (missing := flagged_rows(rows, np.isnan)).any():
                 if not self._scores_nan():
                     raise ValueError(
                         f"Row {failed[missing][0]} of X contains NaN. To score rows by their other "
@@ -197,7 +216,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 f"{self._model.origin.high.dtype}."
             )
         if if_empty is not None:
-            result[failed[np.isnan(rows).all(1)]] = if_empty
+            result[failed[map_batches(lambda own: np.isnan(own).all(1), rows)]] = if_empty
         return result
 
     def predict(self, X: Data) -> NDArray[Any]:
@@ -313,6 +332,11 @@ class StreamingClassifier(Classifier):
     retention: float
     _stats: Stats
     _declared: bool
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def _from_stats(
         self, stats: Stats, classes: NDArray[Any], class_prior: Any, rows: Rows | None

@@ -13,6 +13,7 @@ from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
 from gdajax._base.programs import jit
 from gdajax._base.rows import Rows
+from gdajax._base.sparse import flagged_rows, is_sparse
 from gdajax.em import fit_incomplete
 from gdajax.fitting.estimation import estimate_from
 from gdajax.fitting.fit import fit
@@ -54,6 +55,7 @@ class GaussianClassifier(
 
     A NaN cell is a missing value. Training rows with any are fitted by `fit_incomplete`, which
     maximises the likelihood and so ignores `unbiased`. A query is scored by its other cells.
+    X may be a SciPy sparse matrix, which must have no NaN in `fit`.
 
     Args:
         covariance: `"full"`, `"diagonal"`, `"spherical"`, or a `Kind` such as the low-rank one.
@@ -106,8 +108,10 @@ class GaussianClassifier(
         except ValueError:
             # Looking for NaN first would cost complete data a pass over its rows.
             live = True if batch.weights is None else batch.weights != 0
-            if not (np.isnan(batch.x).any(1) & live).any():
+            if not (flagged_rows(batch.x, np.isnan) & live).any():
                 raise
+        if is_sparse(batch.x):
+            batch.check_values()
         x, y, weights, classes = batch.padded()
         return fit_incomplete(x, y, weights=weights, **self._options(classes))[0]
 

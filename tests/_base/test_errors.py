@@ -75,7 +75,7 @@ def test_fit_names_the_cause(change, message):
         ({"y": np.array(list("abc"))[Y]}, "GaussianClassifier"),
         ({"y": pd.Series(np.array(list("abc"))[Y], dtype="category")}, "GaussianClassifier"),
         ({"x": X * 1j}, "real numbers"),
-        ({"x": sparse.csr_array(X)}, "sparse"),
+        ({"y": sparse.csr_array(np.eye(3)[Y])}, "y.toarray"),
         ({"regularizer": gda.OAS}, "instance"),
         ({"regularizer": 0.1}, "instance"),
         ({"shared": "yes"}, "True or False"),

@@ -19,6 +19,7 @@ MODULES = [
     "functions",
     "small",
     "scale",
+    "sparse",
     "estimator",
     "studies",
     "selection",

@@ -14,6 +14,7 @@ from gdajax._base.checks import fits_in_memory
 from gdajax._base.origin import Origin
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Chunk, Rows
+from gdajax._base.sparse import FEW_CELLS
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, sqrt
 from gdajax._kernels.spectral import eigenpairs, principal_axes
 from gdajax.covariance import Covariance
@@ -21,6 +22,7 @@ from gdajax.covariance.moments import Moments, standardised_trace
 from gdajax.covariance.woodbury import WoodburyCovariance
 from gdajax.kinds.base import Kind, Route
 from gdajax.kinds.residuals import group_weights, weighted_residuals
+from gdajax.kinds.sparse_axes import leading_residuals
 
 USAGE = "LowRank(rank)"
 SMALLER_MODELS = f"Use shared=True, covariance='diagonal', or fit with covariance={USAGE}."
@@ -68,6 +70,8 @@ class LowRank(Kind):
         members = _class_members(rows, shared)
         longest = rows.y.size if members is None else members.shape[1]
         too_large = not fits_in_memory(self.stats_size(rows, shared), rows.dtype)
+        if rows.is_sparse and rows.x.size > FEW_CELLS and (too_large or longest < rows.x.shape[1]):
+            return _SparseSubspaces(leading_residuals(rows, shared, self.rank).astype(rows.dtype))
         if longest < rows.x.shape[1] or (members is not None and too_large):
             return _Subspaces(rows.whole(), members, self.rank)
         return None
@@ -95,6 +99,19 @@ class _Subspaces:
         if self.members is None:
             return _truncated(leading, group_weights(residuals, moments), moments, self.rank)
         return _truncated(of_members, self.members, moments, self.rank)
+
+
+@pytree
+class _SparseSubspaces:
+    """The `Route` for sparse rows, whose leading axes the host has found."""
+
+    residuals: AnyArray
+
+    def __call__(self, origin: Origin, moments: Moments) -> Covariance:
+        factors = sqrt(divide(*map(moments.by_group, (moments.counts, moments.divisors))))
+        rows = factors[:, None, None] * self.residuals * inverse_sqrt(moments.scale)[None, None]
+        rank = rows.shape[1]
+        return _truncated(lambda own: principal_axes(own, rank, precise=False), rows, moments, rank)
 
 
 def _class_members(rows: Rows, shared: bool) -> np.ndarray[Any, Any] | None:

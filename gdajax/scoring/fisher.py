@@ -17,6 +17,7 @@ from gdajax.models import Calibrated, Mixture, Params, check_model, location_and
 from gdajax.models.calibrated import linear_member
 from gdajax.models.student import Student
 from gdajax.scoring.evaluation import evaluate
+from gdajax.scoring.sparse import by_projection
 
 Shared: TypeAlias = Params | Student | Mixture | Calibrated
 
@@ -107,7 +108,8 @@ def project(params: Shared, x: Data, *, rank: int | None = None) -> Float[Array,
          [ 1.]]
     """
     params = _centres(params)
-    return evaluate(_projector, params, x, extra=_centred_basis(params, _rank(params, rank)))
+    basis = _centred_basis(params, _rank(params, rank))
+    return evaluate(_projector, params, x, extra=basis, shortcut=by_projection)
 
 
 def _projector(params: Params, basis: FisherBasis) -> Scorer:

@@ -16,7 +16,6 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative, valida
 
 from gdajax import streaming
 from gdajax._base.arrays import Data, borrow, check_numeric_columns
-from gdajax._base.checks import check_flag
 from gdajax._base.frames import Names, column_names, lists_labelled
 from gdajax._base.origin import with_names
 from gdajax._base.rows import Rows
@@ -24,6 +23,7 @@ from gdajax._base.sparse import Sparse, flagged_rows, is_sparse, refuse_sparse
 from gdajax._kernels.platforms import has_float64
 from gdajax.fitting.precision import to_float32
 from gdajax.fitting.stats import Stats, checked_summary, merge
+from gdajax.kinds import kind_and_sharing
 from gdajax.scoring.scores import log_density, log_posterior, predict, predict_proba
 from gdajax.sklearn import _labels
 from gdajax.sklearn._batches import Batch, map_batches
@@ -351,9 +351,10 @@ class StreamingClassifier(Classifier):
         return model
 
     def _summarize(self, batch: Batch) -> tuple[Stats, Rows]:
-        rows = batch.for_summary(self.covariance, self.shared).rows()
+        kind, shared = kind_and_sharing(self.covariance, self.shared)
+        rows = batch.for_summary(kind, shared).rows()
         try:
-            return checked_summary(rows, self.covariance, check_flag(self.shared, "shared")), rows
+            return checked_summary(rows, kind, shared), rows
         except ValueError:
             batch.check_values()  # Its advice suits an estimator.
             raise
@@ -394,7 +395,7 @@ class StreamingClassifier(Classifier):
                 "partial_fit cannot continue this fit, which kept no statistics: that is so for "
                 "NaN cells, LedoitWolf, low-rank kinds and full covariances of wide data."
             )
-        if (self._stats.kind, self._stats.shared) != (self.covariance, self.shared):
+        if (self._stats.kind, self._stats.shared) != kind_and_sharing(self.covariance, self.shared):
             raise ValueError("covariance or shared has changed since the first batch. Call fit.")
 
     def _all_classes(self, seen: NDArray[Any], given: Data | None, first: bool) -> NDArray[Any]:

@@ -20,7 +20,7 @@ from gdajax.fitting.fit import fit
 from gdajax.fitting.regularizers import Regularizer, needs_rows
 from gdajax.fitting.stats import Stats
 from gdajax.fitting.step import Evidence
-from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of
 from gdajax.kinds.plain import is_wide
 from gdajax.models import Params
 from gdajax.scoring.fisher import fisher_basis, project
@@ -116,9 +116,10 @@ class GaussianClassifier(
         return fit_incomplete(x, y, weights=weights, **self._options(classes))[0]
 
     def _fit_complete(self, batch: Batch) -> Params:
-        wide = self.covariance == "full" and is_wide(batch.rows())
-        if wide or needs_rows(self.regularizer) or kind_of(self.covariance).compact:
-            x, y, weights, classes = batch.for_summary(self.covariance, self.shared)
+        kind, shared = kind_and_sharing(self.covariance, self.shared)
+        wide = kind == "full" and is_wide(batch.rows())
+        if wide or needs_rows(self.regularizer) or kind_of(kind).compact:
+            x, y, weights, classes = batch.for_summary(kind, shared)
             return fit(x, y, weights=weights, unbiased=self.unbiased, **self._options(classes))
         params: Params = super()._fit(batch)
         return params

@@ -11,6 +11,7 @@ from scipy import linalg, optimize
 import gdajax as gda
 from experiments.data import base_data, fit_quietly
 from gdajax.kinds.eigen import CODES, PLAIN_CODES
+from gdajax.sklearn import GaussianClassifier
 from tests.support import central_difference, close, random_data, reference, textbook
 
 TIED = [code for code in CODES if code not in PLAIN_CODES]
@@ -249,3 +250,9 @@ def test_a_saved_model_keeps_its_code(tmp_path):
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_estimator_takes_codes():
+    linear = GaussianClassifier(covariance="EEE").fit(X[:99], Y[:99]).partial_fit(X[99:], Y[99:])
+    close(linear.coef_, GaussianClassifier(shared=True).fit(X, Y).coef_, 1e-9)
+    check_ties("VEI", GaussianClassifier(covariance="VEI").fit(X, Y).covariances_)

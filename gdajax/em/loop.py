@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from gdajax._base.faults import warn
 from gdajax._base.loop import iterate
 from gdajax._kernels.loops import zeros_of
+from gdajax.fitting.diagnosis import ConvergenceWarning
 
 S = TypeVar("S")
 
@@ -18,10 +19,6 @@ S = TypeVar("S")
 QUIET_STEPS = 2
 # Rounding can send a settled fit round a cycle. Cycles up to this length are noticed.
 LONGEST_CYCLE = 8
-
-
-class ConvergenceWarning(UserWarning):
-    """An iterative fit ran out of steps."""
 
 
 class CollapseWarning(UserWarning):

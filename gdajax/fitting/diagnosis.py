@@ -20,6 +20,10 @@ MOST_LISTED = 20
 ROWS_A_COLUMN = 2
 
 
+class ConvergenceWarning(UserWarning):
+    """An iterative fit ran out of steps."""
+
+
 class FallbackWarning(UserWarning):
     """A covariance estimate was singular, so every class was shrunk."""
 

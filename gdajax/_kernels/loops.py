@@ -27,6 +27,8 @@ ALIGNMENT = 64
 NARROW = 16
 # A batch of LAPACK calls with no more multiplications than this runs on the calling thread.
 UNSHARED_WORK = 2**15
+# Loops of uneven length are batched as if their arrays were this many times as large.
+UNEVEN_COST = 64
 
 
 def count_rows(rows: Any) -> int:
@@ -214,6 +216,14 @@ def batched_in_cache(function: Callable[..., T], cost: int) -> Callable[..., T]:
         return jax.tree.map(lambda leaf: jnp.where(mapped, leaf, leaf), function(*arguments))
 
     return with_derivative(_chunked_batches(function, max(cost, 1)), smooth)
+
+
+def batched_unevenly(function: Callable[..., T], cost: int) -> Callable[..., T]:
+    """`batched_in_cache` for a loop whose length differs widely among the members of a batch.
+
+    All wait for the slowest, so a CPU takes far fewer at a time. It has no derivative.
+    """
+    return _chunked_batches(function, min(UNEVEN_COST * cost, CPU.chunk))
 
 
 def map_rows(prepare: Prepare[T], fixed: Any, rows: Any, cost: int) -> T:

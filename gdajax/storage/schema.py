@@ -23,6 +23,7 @@ from gdajax.fitting.regularizers import OAS, Friedman, LedoitWolf, Ridge, Shrunk
 from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
+from gdajax.kinds.projected import Projected
 from gdajax.models import Calibrated, Mixture, Model
 from gdajax.models.gaussian import Digits, Params
 from gdajax.models.sample import guessed_sample
@@ -60,6 +61,7 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "DiagonalFactor": (DiagonalFactor, "inverse_sds support", ""),
     "LowRankFactor": (WoodburyFactor, "source core support", ""),
     "LowRank": (LowRank, "", "rank"),
+    "Projected": (Projected, "", "rank"),
 }
 WHOLE = (Params, Stats, Mixture, Student, Posterior, Calibrated)
 """The types that can be a file's content. The others are their parts."""

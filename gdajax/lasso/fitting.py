@@ -139,7 +139,7 @@ def _fit(
     penalty, tolerance = penalty.astype(dtype), tolerance.astype(dtype)
     falls = np.r_[STAGE_RATIO ** np.arange(1, STAGES), 0].astype(dtype)
     stages = jnp.maximum(problem.largest_penalty * falls, penalty)
-    point = follow(problem, stages, tolerance, jnp.int32(max_steps), lambda _: None)[0]
+    point = follow(problem, stages, tolerance, jnp.int32(max_steps))[0]
     stage = jnp.argmin(jnp.abs(stages - point.penalty))
     solved = with_gradient_of(stages[stage], point.penalty)
     directions = problem.with_derivative(lax.stop_gradient(point.directions), solved)

@@ -8,8 +8,7 @@ Where S is singular, a direction V may have V·S = 0 and tr(V·Δᵀ) > λ·Σ_j
 falls for ever along V, at this penalty and all smaller ones, and the path ends.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -20,8 +19,6 @@ from gdajax._kernels.devices import varying_like
 from gdajax._kernels.loops import batched_unevenly
 from gdajax.covariance.dependence import NEGLIGIBLE
 from gdajax.lasso.problem import Problem, lengths
-
-T = TypeVar("T")
 
 TOLERANCE, MAX_STEPS = 1e-4, 200_000
 # A round has at least this many steps. Later ones are longer, since each starts without momentum.
@@ -36,8 +33,8 @@ RUNAWAY = 1e3
 class Point(NamedTuple):
     """The last minimum that a path has found, and how the path stands."""
 
-    directions: Float[Array, "r d"]
-    penalty: Float[Array, ""]
+    directions: Float[Array, "*p r d"]
+    penalty: Float[Array, "*p"]
     num_steps: Array
     ended: Array
     """Whether a penalty has been asked for and not solved."""
@@ -155,13 +152,9 @@ def _solve(
 
 
 def follow(
-    problem: Problem,
-    penalties: Float[Array, " p"],
-    tolerance: Array,
-    max_steps: Array,
-    record: Callable[[Point], T],
-) -> tuple[Point, T]:
-    """The last `Point` along these falling penalties, and the `record` of the one at each."""
+    problem: Problem, penalties: Float[Array, " p"], tolerance: Array, max_steps: Array
+) -> tuple[Point, Point]:
+    """The last `Point` along these falling penalties, and those at all of them, stacked."""
     problem, penalties, tolerance = lax.stop_gradient((problem, penalties, tolerance))
     solve = batched_unevenly(_solve, problem.correlations.entries.size)
 
@@ -173,10 +166,10 @@ def follow(
         ended = old.ended | new.unbounded | _is_unsolved(new, penalty, allowed)
         found = select(ended, (old.directions, old.penalty), (new.directions, penalty))
         point = Point(*found, new.num_steps, ended, new.unbounded)
-        return (point, new.slopes), record(point)
+        return (point, new.slopes), point
 
     no = jnp.asarray(False)
     first = Point(jnp.zeros_like(problem.targets), problem.largest_penalty, jnp.int32(0), no, no)
     start = varying_like((first, -problem.targets), (problem, penalties))
-    (last, _), records = lax.scan(advance, start, penalties)
-    return last, records
+    (last, _), points = lax.scan(advance, start, penalties)
+    return last, points

@@ -13,6 +13,7 @@ from gdajax._base.arrays import AnyArray, Data
 from gdajax._base.checks import AMOUNT, check_class_prior, check_count, check_memory
 from gdajax._base.faults import Faults, warn
 from gdajax._base.groups import number_groups
+from gdajax._base.origin import Origin
 from gdajax._base.padding import lengthened
 from gdajax._base.programs import SMALL_WITHOUT_ROWS, is_traced, jit_with
 from gdajax._base.rows import Rows
@@ -173,27 +174,18 @@ def _falling(first: Array, last: Array, length: int) -> Array:
     return first * ratio ** np.linspace(0, 1, length, dtype=first.dtype)
 
 
-def _path_and_posteriors(
-    sample: Sample, class_prior: Array | None, penalties: Array, tolerance: Array, max_steps: int
-) -> tuple[Point, Float[Array, "p n k"]]:
-    """The path for the rows that have weight, and its log-posteriors for all the rows."""
-    evidence = pooled_evidence(sample.rows())
-    pooled = Pooled.of(evidence)
+def _posteriors(
+    sample: Sample, origin: Origin, pooled: Pooled, path: Array, class_prior: Array | None
+) -> Float[Array, "p n k"]:
+    """Those of all the rows, for a fit to some of them and each of the directions on its `path`."""
     problem, counts = Problem.of(pooled), pooled.moments.counts
-    centred = evidence.stats.origin.centre(sample.x) - pooled.moments.centre()[None]
-    standardised, given = (
-        centred * pooled.scales[None],
-        counts if class_prior is None else class_prior,
-    )
-    log_prior = log(normalise_prior(given, counts != 0, counts.dtype))
+    rows = (origin.centre(sample.x) - pooled.moments.centre()[None]) * pooled.scales[None]
+    scores = jax.vmap(lambda own: Projection.of(pooled, problem, own).log_likelihoods(rows))(path)
+    given = counts if class_prior is None else class_prior
+    scores += log(normalise_prior(given, counts != 0, counts.dtype))[None, None]
     # A row whose class has left with its fold says nothing about the penalty.
-    unscored = (counts == 0)[sample.memberships()[0], None]
-
-    def record(point: Point) -> tuple[Point, Array]:
-        scores = Projection.of(pooled, problem, point.directions).log_likelihoods(standardised)
-        return point, jnp.where(unscored, jnp.nan, jax.nn.log_softmax(scores + log_prior[None]))
-
-    return follow(problem, penalties, tolerance, jnp.int32(max_steps), record)[1]
+    unscored = (counts == 0)[None, sample.memberships()[0], None]
+    return jnp.where(unscored, jnp.nan, jax.nn.log_softmax(scores))
 
 
 @jit_with(6, 7, 8, 9, small=SMALL_WITHOUT_ROWS)
@@ -223,13 +215,19 @@ def _tune(
     # first of them only finds where the path ends, so that no default penalty is wasted beyond.
     def turn(fold: Array, state: tuple[Array, Point, Array]) -> tuple[Array, Point, Array]:
         tried, left_out = state[0], numbers == fold
-        rest = replace(sample, weights=jnp.where(left_out, 0, weights))
+        rest = pooled_evidence(replace(sample, weights=jnp.where(left_out, 0, weights)).rows())
+        own, steps = Pooled.of(rest), jnp.int32(max_steps)
         slack = jnp.where(fold < num_folds, FOLD_SLACK * tolerance, tolerance)
-        points, log_p = _path_and_posteriors(rest, class_prior, tried[order], slack, max_steps)
+        points = follow(Problem.of(own), tried[order], slack, steps)[1]
         if penalties is None:
             end = jnp.where(points.ended, tried, tried[-1]).max()
             tried = jnp.where(fold < 0, _falling(tried[0], end, length), tried)
-        return tried, points, jnp.where(left_out[None, :, None], log_p, state[2])
+
+        def scored() -> Array:
+            log_p = _posteriors(sample, rest.stats.origin, own, points.directions, class_prior)
+            return jnp.where(left_out[None, :, None], log_p, state[2])
+
+        return tried, points, lax.cond((fold >= 0) & (fold < num_folds), scored, lambda: state[2])
 
     flags, steps = jnp.zeros(length, bool), jnp.zeros(length, jnp.int32)
     blank = Point(jnp.zeros((length, *problem.targets.shape), dtype), tried, steps, flags, flags)

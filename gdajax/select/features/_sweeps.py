@@ -14,6 +14,11 @@ from jaxtyping import Array, Bool, Float, Int
 from gdajax._kernels.arithmetic import divide, entry, matmul
 
 
+def _squares(rows: Float[Array, "m d"]) -> Float[Array, " d"]:
+    """Each column's sum of squares. As a product, it is far quicker than a sum down the columns."""
+    return matmul(jnp.ones(len(rows), rows.dtype), rows**2)
+
+
 class _Swept(NamedTuple):
     """One scatter. Each column in the set has one of s slots."""
 
@@ -63,12 +68,12 @@ class Sweeps(NamedTuple):
         A column multiplies Λ by w/(w + excess). The excess is a sum of squares, so it keeps its
         digits when it is small beside w.
         """
-        within, total = (
-            root * jnp.where(inside, divide(1, (root**2).sum(0)), 1)[None]
-            for root in (self.within.root, self.total.root)
-        )
+        within, total = self.within.root, self.total.root
+        squares = _squares(within)
+        own, other = (jnp.where(inside, divide(1, sums), 1) for sums in (squares, _squares(total)))
         shared, means = total[: len(within)], total[len(within) :]
-        return (within**2).sum(0), ((shared - within) ** 2).sum(0) + (means**2).sum(0)
+        excess = _squares(shared * other[None] - within * own[None]) + _squares(means * other[None])
+        return jnp.where(inside, own, squares), excess
 
     def moved(self, inside: Bool[Array, " d"], column: Array, flat: Array) -> Self:
         """With a column moved in or out. A `flat` one, with no remainder, leaves W alone."""

@@ -16,7 +16,7 @@ from gdajax._base.faults import Faults
 from gdajax._base.origin import loses_digits
 from gdajax._base.programs import SMALL_WITHOUT_ROWS, is_traced, jit_with
 from gdajax._base.rows import Rows
-from gdajax._kernels.arithmetic import divide, select, sqrt
+from gdajax._kernels.arithmetic import divide, sqrt
 from gdajax._kernels.cholesky import singular_below
 from gdajax._kernels.devices import varying_like
 from gdajax._kernels.tails import ScaledF
@@ -288,7 +288,7 @@ def _search(
     def advance(run: Any) -> Any:
         old, count, history = run
         # The first turn moves no column, and only finds the first step.
-        new = select(old.time < 0, old._replace(time=old.time + 1), _advance(old))
+        new = lax.cond(old.time < 0, lambda old: old._replace(time=old.time + 1), _advance, old)
         counts = (old.time >= 0) & ~old.filling
         row = old.step.column, old.step.enters, jnp.exp(new.log_lambda), *old.step[3:]
         at = jnp.where(counts, count, length)

@@ -24,6 +24,7 @@ MODULES = [
     "studies",
     "selection",
     "kinds",
+    "sparse_directions",
     "prediction",
     "em",
     "bayes",

@@ -53,6 +53,7 @@ from gdajax.scoring.scores import (
 
 __all__ = ["fit", "summarize", "merge", "merge_all", "estimate", "from_moments", "diagnose"]
 __all__ += ["fit_mixture", "fit_student", "fit_incomplete", "select_mixture", "save", "load"]
+__all__ += ["fit_lasso"]
 __all__ += ["Model", "Params", "Mixture", "Student", "Calibrated", "Stats", "Moments", "Diagnosis"]
 __all__ += ["Kind", "LowRank", "Origin", "pytree", "static"]
 __all__ += ["Regularizer", "Friedman", "Ridge", "LinearShrinkage"]
@@ -102,20 +103,21 @@ if TYPE_CHECKING:
         fit_student,
         select_mixture,
     )
+    from gdajax.lasso import fit_lasso
     from gdajax.storage import FormatError, load, save
 else:
     # What is built on the core loads on first use. That keeps the import quick, and free of
     # optional packages.
     _MODULES = {"bayes", "calibration", "metrics", "outliers", "select", "simulate", "streaming"}
-    _MODULES |= {"conformal", "em", "train", "mcmc", "plot", "sklearn"}
-    _STORAGE = {"FormatError", "load", "save"}
+    _MODULES |= {"conformal", "em", "lasso", "train", "mcmc", "plot", "sklearn"}
+    _HOMES = {"FormatError": "storage", "load": "storage", "save": "storage", "fit_lasso": "lasso"}
 
     def __getattr__(name):
         if name in _MODULES:
             return importlib.import_module(f"gdajax.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'gdajax' has no attribute {name!r}")
-        home = importlib.import_module("gdajax.storage" if name in _STORAGE else "gdajax.em")
+        home = importlib.import_module(f"gdajax.{_HOMES.get(name, 'em')}")
         return globals().setdefault(name, getattr(home, name))
 
     def __dir__():

@@ -142,6 +142,9 @@ CALLS = {
     ),
     gda.fit_student: lambda x, y: moments(gda.fit_student(x, y, df=5, **STEPS)[0]),
     gda.fit_incomplete: lambda x, y: moments(gda.fit_incomplete(holes(x), y, **STEPS)[0]),
+    gda.fit_lasso: lambda x, y: gda.log_posterior(
+        gda.fit_lasso(x, y, penalty=0.3, tolerance=0, num_classes=3)[0], x
+    ),
     gda.impute: lambda x, y: gda.impute(model("Mixture", x), holes(x)),
     gda.responsibilities: lambda x, y: gda.responsibilities(model("Mixture", x), x),
     gda.mahalanobis_sq: lambda x, y: gda.mahalanobis_sq(lda(x), x),
@@ -227,6 +230,14 @@ CALLS = {
     select.tune_centroids: lambda x, y: select.tune_centroids(
         x, y, num_thresholds=2, num_classes=3
     )[1],
+    select.tune_lasso: lambda x, y: (
+        select.tune_lasso(x, y, num_penalties=3, num_folds=2, tolerance=0, num_classes=3)[1].scores
+    ),
+    select.rank_features: lambda x, y: select.rank_features(x, y, num_classes=3).t,
+    select.stepwise: lambda x, y: select.stepwise(x, y, level=1, num_classes=3).wilks_lambda,
+    select.fit_selected: lambda x, y: moments(
+        select.fit_selected(x, y, features=x[0] > x[0].min(), **QUICK)
+    ),
     simulate.batched: lambda x, y: simulate.batched(jnp.sin)(x),
     simulate.bootstrap: lambda x, y: simulate.bootstrap(
         KEY, gap, x, y, replications=4, num_classes=3
@@ -271,7 +282,7 @@ CALLS = {
 
 # A choice on a grid and a Markov chain are no smooth functions of the rows.
 WITHOUT_GRADIENT = {select.tune, select.tune_friedman, select.tune_centroids, train.fit}
-WITHOUT_GRADIENT |= {mcmc.sample, mcmc.sample_mixture}
+WITHOUT_GRADIENT |= {mcmc.sample, mcmc.sample_mixture, select.tune_lasso, select.stepwise}
 
 NOT_ARRAY_FUNCTIONS = {
     "their result's shape depends on the data": {gda.select_mixture, select.best, bayes.compare},

@@ -22,6 +22,7 @@ MEMORY = 8
 # Two axes whose variances agree in every matrix have no curvature, and are given this much.
 LEAST_CURVATURE = 1e-4
 LARGEST_ANGLE = 0.5
+ROUGH_SLOPE = 3e-4
 SHORTEST_STEP = 2.0**-20
 
 
@@ -99,17 +100,19 @@ class _Search(NamedTuple):
     """`(2, MEMORY, d, d)`: the past steps, and the changes of slope that they made."""
 
 
-def nearest_minimum(matrices: Array, goal: Goal) -> Array:
+def nearest_minimum(matrices: Array, goal: Goal, roughly: Array) -> Array:
     """The rotation of matrices `(G, d, d)` to a minimum of the loss. It has no gradient.
 
-    This is L-BFGS, with each angle scaled by its curvature, so that units do not slow it.
+    This is L-BFGS, with each angle scaled by its curvature, so that units do not slow it. It stops
+    sooner if the minimum is wanted only `roughly`, to be compared with others.
     """
     matrices, goal = lax.stop_gradient((matrices, goal))
     width, dtype = matrices.shape[-1], matrices.dtype
+    tolerance = jnp.where(roughly, ROUGH_SLOPE, settled_within(matrices) / 8).astype(dtype)
 
     def unsettled(state: tuple[_Search, Array, Array]) -> Array:
         search, length, count = state
-        steep = search.slopes**2 > (settled_within(matrices) / 8) ** 2 * search.curvatures
+        steep = search.slopes**2 > tolerance**2 * search.curvatures
         return steep.any() & (length > SHORTEST_STEP) & (count < MOST_STEPS)
 
     def step(state: tuple[_Search, Array, Array]) -> tuple[_Search, Array, Array]:
@@ -129,7 +132,8 @@ def nearest_minimum(matrices: Array, goal: Goal) -> Array:
     search = _Search(jnp.eye(width, dtype=dtype), matrices, *goal.slopes(matrices), memory)
     start = varying_like((search, jnp.ones((), dtype), jnp.int32(0)), matrices)
     rotation: Array = lax.while_loop(unsettled, step, start)[0].rotation
-    return rotation
+    # Rounding in a long product shortens the axes, which would pass for a lower loss.
+    return 1.5 * rotation - 0.5 * matmul(matmul(rotation, rotation.T), rotation)
 
 
 def _identity(matrices: Array, goal: Goal) -> Array:

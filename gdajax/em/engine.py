@@ -22,7 +22,7 @@ from gdajax.em.maximization import Expected, Floored, Safeguard, maximize, rows_
 from gdajax.em.problem import GaussianFourth, Problem
 from gdajax.fitting.ranges import out_of_range
 from gdajax.kinds import structure_of
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 from gdajax.models import Mixture, Params, normalise_prior
 from gdajax.models.counts import num_parameters
 
@@ -48,7 +48,7 @@ class State(NamedTuple):
     family: Gaussian
     params: Any
     floored: Floored
-    projection: Projection | None
+    ties: Ties | None
 
 
 class Solution(NamedTuple):
@@ -105,13 +105,13 @@ def _design(problem: Problem, sds: Array, axes: Axes) -> tuple[Design, Array]:
 def _step(fixed: Any, state: State) -> tuple[State, Array]:
     (design, safeguard, regularizer, weight), shared = fixed, fixed[0].shared
     expected = state.expected._replace(stats=state.family.complete(state.expected.stats, design))
-    before = state.floored, state.projection
-    params, floored, projection, scale = maximize(expected, safeguard, regularizer, shared, *before)
+    before = state.floored, state.ties
+    params, floored, ties, scale = maximize(expected, safeguard, regularizer, shared, *before)
     components = Components.of(params, design, shared)
     family = state.family.improve(components, design)
     expected, terms = expect(components, family, design, scale)
     family = family.after(terms.sum() / weight)
-    return State(expected, family, params, floored, projection), terms / weight
+    return State(expected, family, params, floored, ties), terms / weight
 
 
 def _troubles(state: State, design: Design) -> tuple[Array, Array]:
@@ -121,8 +121,8 @@ def _troubles(state: State, design: Design) -> tuple[Array, Array]:
     rows = by_covariance(divide(counts, jnp.minimum(1, design.mean_weight)[:, None]), design.shared)
     # On one row more than a covariance needs, chance alone makes it nearly singular.
     needed = rows_needed(structure_of(design.kind).correlated, params.factor.support)
-    if state.projection is not None:
-        needed = repeated(state.projection.rows_needed(params.factor.support.size), len(rows))
+    if state.ties is not None:
+        needed = repeated(state.ties.rows_needed(params.factor.support.size), len(rows))
     low, few = (
         repeated(flags, counts.size).reshape(counts.shape) & (counts > 0)
         for flags in (state.floored.collapsed, rows < needed + 1.5)
@@ -232,14 +232,14 @@ def _solve_in_place(
     constants = design, safeguard, problem.regularizer, weights.sum()
     rounding = 4 * float(jnp.finfo(dtype).eps) * (len(design.sds) + 2)
 
-    projection = problem.projection and problem.projection.remembering(design.sds)
+    ties = problem.ties and problem.ties.remembering(design.sds)
 
     def noise(state: State) -> Array:
         return jnp.add(rounding, BLUR_IN_OBJECTIVE * state.floored.blur.max())
 
     def run_from(number: Any) -> Run[State]:
         expected = start(problem, design, number, shares)
-        state = State(expected, family, None, safeguard.start(expected), projection)
+        state = State(expected, family, None, safeguard.start(expected), ties)
         tolerance = jnp.asarray(problem.tolerance, dtype)
         return climb(_step, constants, state, problem.max_steps, tolerance, noise)
 

@@ -17,7 +17,7 @@ from gdajax.covariance.base import map_matrices
 from gdajax.fitting.regularizers import Regularizer, standardizes
 from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.fitting.step import Evidence, Step
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 from gdajax.models import Params, Sharing
 
 # A class whose variances are under 1/this of the pooled ones has a lower floor, in proportion.
@@ -204,14 +204,14 @@ def maximize(
     regularizer: Regularizer | None,
     shared: Sharing,
     before: Floored,
-    projection: Projection | None,
-) -> tuple[Params, Floored, Projection | None, Float[Array, " d"]]:
-    """The components, their `Floored`, the next projection and the unit of `Moments.fourth`.
+    ties: Ties | None,
+) -> tuple[Params, Floored, Ties | None, Float[Array, " d"]]:
+    """The components, their `Floored`, the next ties and the unit of `Moments.fourth`.
 
     The prior of the components is their share of all rows.
     """
     stats, count = expected.stats, len(expected.stats.offsets)
-    grouped = evidence = Evidence(stats, stats.kind, expected.fourth, projection=projection)
+    grouped = evidence = Evidence(stats, stats.kind, expected.fourth, ties=ties)
     if shared == "class":
         grouped = replace(evidence, stats=_by_class(stats, len(expected.expansion)))
     step = Step.of(grouped, regularizer, False, safeguard.pooled.support, safeguard.shrinks)
@@ -225,4 +225,4 @@ def maximize(
         offsets = each.estimates(regularizer, False)[1].offsets
     fields = {"offsets": offsets, "factor": factor, "cause": jnp.zeros_like(prior)}
     params = step.params(evidence, regularizer, class_prior=prior, **fields)
-    return params, floored, step.projection, step.regularized.unit(standardizes(regularizer))
+    return params, floored, step.ties, step.regularized.unit(standardizes(regularizer))

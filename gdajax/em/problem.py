@@ -33,7 +33,7 @@ from gdajax.fitting.repair import shrunk
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.fitting.step import Evidence
 from gdajax.kinds import KindLike, kind_and_sharing, kind_of
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 from gdajax.models import Params, Sharing
 from gdajax.scoring.scores import predict
 
@@ -145,7 +145,7 @@ class Problem:
     reference: Params
     class_prior: AnyArray | None
     regularizer: Regularizer | None
-    projection: Projection | None
+    ties: Ties | None
     floor: ArrayLike
     tolerance: ArrayLike
     yields: bool = static()
@@ -221,7 +221,7 @@ class Problem:
         any_basis = kind.affine and regularizer is None and not incomplete
         whitens = any_basis and may_need_basis(reference, stats)
         settings = floor, tolerance, yields, max_steps, shared, incomplete, whitens, axis_name
-        parts = chunk, labeled, stats, reference, prior, regularized, kind.projection()
+        parts = chunk, labeled, stats, reference, prior, regularized, kind.ties()
         return cls(*parts, *cast(Any, settings))
 
 

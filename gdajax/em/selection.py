@@ -19,7 +19,7 @@ from gdajax.em.loop import Info
 from gdajax.em.problem import Options, Problem, training_rows
 from gdajax.kinds import KindLike
 from gdajax.kinds.eigen import check_codes, freest_code
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 from gdajax.models import Mixture
 from gdajax.models.counts import class_parameters
 
@@ -104,8 +104,8 @@ def select_mixture(
         tried, kind = problem, problem.stats.kind
         if code is not None and codes is not None:
             kind = (code,) * rows.num_classes
-            projection = Projection.of(kind, [*codes, *map(_alone, codes)])
-            tried = replace(problem, projection=projection, whitens=False)
+            ties = Ties.of(kind, [*codes, *map(_alone, codes)])
+            tried = replace(problem, ties=ties, whitens=False)
         # Unused places let all candidates share one program.
         return _criterion(fit_with(tried, count, most), problem, kind)
 

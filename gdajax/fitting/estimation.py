@@ -236,7 +236,7 @@ def _estimate(
             with_roots = replace(evidence, stats=source.sharpen(stats))
             sharp = with_roots.estimates(regularizer, unbiased)[1]
             sharp = sharp.replace(covariance=sharp.covariance.with_root())
-        mended = repair(sharp, stats.origin, plain, evidence.projected, regularized=regularized)
+        mended = repair(sharp, stats.origin, plain, evidence.tied, regularized=regularized)
         return select(ill, mended, plain)
 
     # Few rows make an estimate singular only if nothing constrains it.

@@ -167,7 +167,7 @@ def repair(
     moments: Moments,
     origin: Origin,
     plain: Repair,
-    project: Callable[[Moments, Covariance, Support], tuple[Covariance, Any]],
+    tie: Callable[[Moments, Covariance, Support], tuple[Covariance, Any]],
     *,
     regularized: bool,
 ) -> Repair:
@@ -175,7 +175,7 @@ def repair(
 
     Two attempts share one factorisation: the first judges, and the second, if needed, mends. The
     decisions have no gradient; the amount of shrinkage has. The shares are NaN if even they fail.
-    `project` is `Evidence.projected`.
+    `tie` is `Evidence.tied`.
     """
     columns, covariance = judged_columns(moments, origin), moments.covariance
     shares, support = fallback_shares(moments, columns), columns.support
@@ -194,7 +194,7 @@ def repair(
         shrinks = state[2].any()
         chosen = select(shrinks, shares, lifted).applied(moments)
         columns = select(first & ~shrinks, resolved, support)
-        factor, inflation = project(moments, chosen, columns)[0].factor(columns)
+        factor, inflation = tie(moments, chosen, columns)[0].factor(columns)
         return factor, inflation, state[2] | (first & ~shrinks & covariance.is_singular(inflation))
 
     if covariance.correlated:
@@ -202,7 +202,7 @@ def repair(
         factor, inflation, singular = in_two_attempts(needed, factorise, start)
     else:
         # Independent columns are judged by their variances, with no first attempt.
-        flat = (is_flat(project(moments, covariance, support)[0]) & support.kept[None]).any(-1)
+        flat = (is_flat(tie(moments, covariance, support)[0]) & support.kept[None]).any(-1)
         state = None, None, jnp.where(evident.any(), evident, flat)
         factor, inflation, singular = factorise(state, jnp.asarray(False))
     shares = nan_if(jnp.isinf(inflation).any(), select(singular.any(), shares, plain.shares))

@@ -16,7 +16,7 @@ from gdajax.fitting.repair import Shares, shrunk, without_constants
 from gdajax.fitting.stats import Stats
 from gdajax.kinds import KindLike, kind_of
 from gdajax.kinds.base import Route
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 from gdajax.models import Params
 
 
@@ -31,17 +31,17 @@ class Evidence:
     """`Moments.fourth`, if the regularizer reads it."""
     route: Route | None = None
     """What builds the covariances from the rows, if the kind has chosen that."""
-    projection: Projection | None = None
+    ties: Ties | None = None
     """In place of the kind's own."""
 
-    def projected(
+    def tied(
         self, moments: Moments, covariance: Covariance, support: Support
-    ) -> tuple[Covariance, Projection | None]:
+    ) -> tuple[Covariance, Ties | None]:
         """The covariances under any constraint that comes last, and that constraint afterwards."""
-        projection = self.projection or kind_of(self.kind).projection()
-        if projection is None:
+        ties = self.ties or kind_of(self.kind).ties()
+        if ties is None:
             return covariance, None
-        return projection(covariance, moments.divisor_shares(), support)
+        return ties(covariance, moments.divisor_shares(), support)
 
     def estimates(self, regularizer: Regularizer | None, unbiased: bool) -> tuple[Moments, Moments]:
         """The kind's textbook estimate, and what the regularizer makes of it."""
@@ -68,7 +68,7 @@ class Step(NamedTuple):
     """The matrices that were factorised."""
     factor: Factor
     inflation: Array
-    projection: Projection | None
+    ties: Ties | None
 
     @classmethod
     def of(
@@ -89,8 +89,8 @@ class Step(NamedTuple):
                 lambda: (moments.covariance, Shares.none(moments)),
             )
         support = support or without_constants(moments, evidence.stats.origin)
-        covariance, projection = evidence.projected(moments, covariance, support)
-        return cls(textbook, moments, fallback, covariance, *covariance.factor(support), projection)
+        covariance, ties = evidence.tied(moments, covariance, support)
+        return cls(textbook, moments, fallback, covariance, *covariance.factor(support), ties)
 
     def params(self, evidence: Evidence, regularizer: Regularizer | None, **fields: Any) -> Params:
         """The model and the record of its fit. `fields` add to, or replace, the step's own."""

@@ -11,7 +11,7 @@ from gdajax._base.rows import Chunk, Rows
 from gdajax.covariance import Covariance, FullCovariance, Moments, StoredCovariance
 from gdajax.covariance.diagonal import DiagonalCovariance
 from gdajax.covariance.spherical import SphericalCovariance
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 
 Route: TypeAlias = Callable[[Origin, Moments], Covariance]
 """A pytree that builds covariances from the rows that it holds, given their diagonal `Moments`."""
@@ -59,7 +59,7 @@ class Kind(ABC):
         """The same for the numbers of covariances `(..., K)` that the classes have."""
         return self.num_parameters(width, counts.sum(-1))
 
-    def projection(self) -> Projection | None:
+    def ties(self) -> Ties | None:
         """A constraint to apply last: after any regularizer or fallback, over the kept columns."""
         return None
 

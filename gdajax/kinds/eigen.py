@@ -9,7 +9,7 @@ from jax import Array
 
 from gdajax.covariance import Covariance, Moments
 from gdajax.kinds.base import Kind, Statistics
-from gdajax.kinds.projection import EQUAL, VARIABLE, Projection, letters_of
+from gdajax.kinds.ties import EQUAL, VARIABLE, Ties, letters_of
 
 CODES: tuple[str, ...] = ("EII", "VII", "EEI", "VEI", "EVI", "VVI")
 CODES += ("EEE", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV")
@@ -53,8 +53,8 @@ class Eigen(Kind):
     def constrain(self, moments: Moments) -> Covariance:
         return moments.covariance
 
-    def projection(self) -> Projection:
-        return Projection.of(self.codes)
+    def ties(self) -> Ties:
+        return Ties.of(self.codes)
 
     def check(self, num_classes: int, shared: bool) -> None:
         if shared:

@@ -46,7 +46,7 @@ class Estimate(NamedTuple):
         # A class with one row has nothing but what it borrows.
         pooling = jnp.where(sample.freedom > 0, sample.pooling, 1)
         kind, tied = kind_of(params.kind), cast("Array | float", 0.0)
-        if kind.projection() is not None:
+        if kind.ties() is not None:
             one, two = (kind.num_parameters(width, jnp.full_like(width, n)) for n in (1, 2))
             tied = 2 - two / one
         return cls(width, sample.freedom, total, pooling, sample.target, tied)

@@ -21,7 +21,7 @@ from gdajax.fitting.stats import summarize_rows
 from gdajax.fitting.step import Evidence
 from gdajax.kinds.eigen import Eigen, check_codes, freest_code
 from gdajax.kinds.plain import is_wide
-from gdajax.kinds.projection import Projection
+from gdajax.kinds.ties import Ties
 from gdajax.models import Params
 
 
@@ -90,7 +90,7 @@ def _fits(rows: Rows, codes: Sequence[str]) -> list[Params]:
     stats = summarize_rows(rows, free, False)
 
     def fit_with(code: str) -> Params:
-        evidence = Evidence(stats, free, projection=Projection.of([code], [free, *codes]))
+        evidence = Evidence(stats, free, ties=Ties.of([code], [free, *codes]))
         return estimate_from(evidence, None, None, False, rows)
 
     kept = np.asarray(fit_with(free).factor.support.mask) > 0.5

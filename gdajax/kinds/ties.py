@@ -34,6 +34,8 @@ MOST_STEPS = 1000
 CLASS_STARTS = 8
 # Up to this many columns, where a search is cheap, so many scattered starts are added.
 MOST_SCATTERED_WIDTH, SCATTERED_STARTS = 48, 22
+# A later start must lower the loss by this much, so that rounding does not pick among equals.
+TIED_LOSSES = 1e-6
 # Past this condition, a common shape has run off toward a singular class, and has no maximum.
 MOST_STRETCH = 1e3
 
@@ -208,8 +210,8 @@ def _best_axes(group: _Group, goal: Goal, seen_from: Callable[[Array], Array]) -
 
     def attempt(number: Array, best: Array) -> Array:
         start = jnp.where(number == count, best, entry(starts, jnp.minimum(number, count - 1)))
-        found = matmul(nearest_minimum(seen_from(start), goal), start)
-        margin = jnp.where(number == count, 1, -1) * settled_within(best)
+        found = matmul(nearest_minimum(seen_from(start), goal, number < count), start)
+        margin = jnp.where(number == count, 1, -1) * TIED_LOSSES
         return jnp.where(goal.rise(seen_from(best), seen_from(found)) < margin, found, best)
 
     axes: Array = lax.fori_loop(first, count + 1, attempt, varying_like(best, group.shares))
@@ -254,7 +256,7 @@ def letters_of(codes: Sequence[str]) -> np.ndarray[Any, Any]:
 
 
 @pytree
-class Projection:
+class Ties:
     """The constraint of one code on all matrices, or of C codes on as many equal runs of them.
 
     The codes are data, so a search among them has one program.

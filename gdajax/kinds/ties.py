@@ -211,7 +211,7 @@ def _best_axes(group: _Group, goal: Goal, seen_from: Callable[[Array], Array]) -
     def attempt(number: Array, best: Array) -> Array:
         start = jnp.where(number == count, best, entry(starts, jnp.minimum(number, count - 1)))
         found = matmul(nearest_minimum(seen_from(start), goal, number < count), start)
-        margin = jnp.where(number == count, 1, -1) * TIED_LOSSES
+        margin = jnp.where(number == count, jnp.inf, -TIED_LOSSES).astype(best.dtype)
         return jnp.where(goal.rise(seen_from(best), seen_from(found)) < margin, found, best)
 
     axes: Array = lax.fori_loop(first, count + 1, attempt, varying_like(best, group.shares))

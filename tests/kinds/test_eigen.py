@@ -135,6 +135,11 @@ def test_a_shape_that_runs_off_toward_a_large_singular_class_is_shrunk(x64):
         assert params.fallback.any() and np.linalg.cond(params.covariances).max() < 1e3
 
 
+def test_the_common_axes_of_one_class_are_its_own_in_float32():
+    x, y = base_data()
+    close(gda.fit(x, 0 * y, covariance="VVE").covariances[0], np.cov(x.T), 2e-5)
+
+
 def test_a_regularizer_comes_before_the_ties(x64):
     check_ties("EVV", gda.fit(X, Y, covariance="EVV", regularizer=gda.OAS()).covariances)
 

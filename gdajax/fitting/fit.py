@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from jax import lax
+from jax import Array, lax
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
@@ -78,6 +78,7 @@ def fit_rows(
     axis_name: Hashable | None = None,
     *,
     strict: bool = False,
+    consistency: Array | None = None,
 ) -> Params:
     """`fit` for checked rows and flags, in the rows' own working type."""
     by_statistics = axis_name is not None or needs_matrices(regularizer)
@@ -87,7 +88,7 @@ def fit_rows(
         options = structure_of(kind).correlated, unbiased, standardizes(regularizer)
         fourth = all_fourth_moments(stats, rows, *options)
         fourth = fourth if axis_name is None else lax.psum(fourth, axis_name)
-    evidence = Evidence(stats, kind, fourth, route)
+    evidence = Evidence(stats, kind, fourth, route, consistency)
     return estimate_from(
         evidence, class_prior, regularizer, unbiased, rows, axis_name, strict=strict
     )

@@ -31,6 +31,8 @@ class Evidence:
     """`Moments.fourth`, if the regularizer reads it."""
     route: Route | None = None
     """What builds the covariances from the rows, if the kind has chosen that."""
+    consistency: Array | None = None
+    """`(G,)`: what the covariances are multiplied by, if the rows were trimmed."""
     ties: Ties | None = None
     """In place of the kind's own."""
 
@@ -47,15 +49,22 @@ class Evidence:
         """The kind's textbook estimate, and what the regularizer makes of it."""
         moments = self.stats.moments(unbiased=unbiased).replace(fourth=self.fourth)
         if self.route is None:
-            kind = kind_of(self.kind)
+            kind, moments = kind_of(self.kind), self._consistent(moments)
             covariance = kind.constrain(moments.filled())
             if not kind.compact and not isinstance(covariance, kind.structure):
                 raise TypeError(f"{kind}.constrain must keep the structure of moments.covariance.")
             textbook = moments.replace(covariance=covariance)
         else:
             covariance = gathered(self.route)(self.stats.origin, moments)
-            textbook = moments.replace(covariance=covariance).filled()
+            textbook = self._consistent(moments.replace(covariance=covariance)).filled()
         return textbook, textbook if regularizer is None else regularizer(textbook)
+
+    def _consistent(self, moments: Moments) -> Moments:
+        if self.consistency is None:
+            return moments
+        # The units in `scale` stay as they are, since the fourth moments were measured in them.
+        fourth = None if moments.fourth is None else moments.fourth * self.consistency**2
+        return moments.replace(covariance=moments.covariance.scaled(self.consistency), fourth=fourth)
 
 
 class Step(NamedTuple):

@@ -64,7 +64,9 @@ class Evidence:
             return moments
         # The units in `scale` stay as they are, since the fourth moments were measured in them.
         fourth = None if moments.fourth is None else moments.fourth * self.consistency**2
-        return moments.replace(covariance=moments.covariance.scaled(self.consistency), fourth=fourth)
+        return moments.replace(
+            covariance=moments.covariance.scaled(self.consistency), fourth=fourth
+        )
 
 
 class Step(NamedTuple):

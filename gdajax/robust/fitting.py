@@ -20,7 +20,7 @@ from gdajax._base.checks import (
 from gdajax._base.origin import Origin
 from gdajax._base.padding import shortened
 from gdajax._base.programs import is_traced
-from gdajax._base.rows import Chunk, Rows, class_numbers
+from gdajax._base.rows import Chunk, NeedsDouble, Rows, class_numbers
 from gdajax._kernels.loops import power_of_two
 from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.precision import with_enough_digits
@@ -88,6 +88,8 @@ def fit_robust(
         >>> model.means.tolist(), info.flagged.tolist()
         ([[0.0]], [False, False, False, False, False, True])
     """
+    if key is None:
+        raise TypeError("The starts of the search need a key, such as jax.random.key(0).")
     shared, unbiased = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
     strict = check_flag(strict, "strict")
     numbers = SUBSET_SHARE.check(subset_share, "subset_share"), LEVEL.check(level, "level")
@@ -97,9 +99,11 @@ def fit_robust(
 
     def fit(rows: Rows) -> tuple[Params, RobustInfo]:
         chunk = _whole(rows.padded())
-        info, kept = screen(key, *_without_gradient((chunk, *numbers)), plan)
-        verdicts = (shortened(values, rows.y.shape) for values in info[:3])
-        info, kept = RobustInfo(*verdicts, *info[3:]), shortened(kept, rows.y.shape)
+        info, kept, flat = screen(key, *_without_gradient((chunk, *numbers)), plan)
+        if rows.may_retry and not is_traced(flat) and np.asarray(flat):
+            raise NeedsDouble
+        *verdicts, kept = (shortened(values, rows.y.shape) for values in (*info[:3], kept))
+        info = RobustInfo._make([*verdicts, *info[3:]])
         shares = _class_shares(rows) if prior is None else prior
         options = covariance, shared, shares, regularizer, unbiased
         trimmed = replace(rows, weights=_kept_weights(rows.weights, kept))

@@ -112,7 +112,9 @@ def reweight(
     """
 
     def share_of(members: Array) -> Array:
-        whole, gone = (rules.by_group(table.total(w)) for w in (table.weights, table.weights - members))
+        whole, gone = (
+            rules.by_group(table.total(w)) for w in (table.weights, table.weights - members)
+        )
         return 1 - divide(gone, whole)
 
     raw_share, width = share_of(subset), jnp.maximum(width, 1)

@@ -10,8 +10,8 @@ from gdajax._base.arrays import float_type
 from gdajax._base.faults import Faults
 from gdajax._base.programs import jit_with
 from gdajax._base.rows import Chunk
-from gdajax._kernels.arithmetic import divide
-from gdajax.robust.columns import Columns, redundant_columns
+from gdajax._kernels.arithmetic import diagonals, divide
+from gdajax.robust.columns import Basis, Columns, redundant_columns
 from gdajax.robust.reweighting import reweight
 from gdajax.robust.search import Task, best_subset, default_starts, winners
 from gdajax.robust.subsets import Rules, Scatter
@@ -23,6 +23,8 @@ from gdajax.robust.tables import Table
 WILD = 15.0
 # Up to this many cells, the search takes far longer to compile than to run.
 QUICKLY_COMPILED = 2**21
+# Sums of weights that differ by less than this part are taken to be equal.
+ROUNDING = 1e-4
 
 
 class RobustInfo(NamedTuple):
@@ -70,13 +72,88 @@ def _task(table: Table, quota: Array, rules: Rules) -> Task:
     return Task(table._replace(weights=weights), quota, rules)
 
 
+def _without_wild_rows(table: Table, subset: Array, least: Array) -> Array:
+    """The subset less its wild rows, in the classes that have at `least` so many others.
+
+    With few rows a column, h is so near n that a subset cannot avoid them.
+    """
+    tame = jnp.abs(table.x).max(-1) <= WILD
+    enough = table.total(jnp.where(tame, table.weights, 0)) > (1 - ROUNDING) * least
+    return jnp.where(tame | ~table.spread(enough), subset, 0)
+
+
+def _has_few_rows(table: Table, rules: Rules) -> Bool[Array, " g"]:
+    """Which covariances have no more degrees of freedom than columns."""
+    rows = jnp.minimum(table.total(table.weights), table.total(jnp.sign(table.weights)))
+    return rules.by_group(jnp.maximum(rows - 1, 0)) < table.x.shape[-1] + 0.5
+
+
+def _in_rows(table: Table) -> tuple[Table, Array, Array]:
+    """With weights in units of what counts as one row, as in `fit`; that unit; and the counts."""
+    relative = divide(table.weights, table.spread(table.total(table.weights)))
+    row_weight = table.total(relative * table.weights)
+    row_weight = jnp.where(row_weight > 1 - ROUNDING, 1, row_weight)
+    table = table._replace(weights=divide(table.weights, table.spread(row_weight)))
+    counts = table.total(table.weights)
+    whole = jnp.abs(counts - counts.round()) < ROUNDING * counts
+    return table, row_weight, jnp.where(whole, counts.round(), counts)
+
+
+class _Standardised(NamedTuple):
+    """The rows, ready for the search."""
+
+    table: Table
+    sample: Table
+    rules: Rules
+    few: Bool[Array, " g"]
+    redundant: Bool[Array, "g d"]
+    log_units: Float[Array, "g d"]
+    """The logarithm of the factor by which each column has shrunk the volume."""
+
+
+def _standardised(key: Array, table: Table, plan: Plan) -> _Standardised:
+    width, dtype = table.x.shape[-1], table.x.dtype
+    rules = Rules(jnp.zeros((1 if plan.shared else table.num_classes, width), dtype), None)
+    few = _has_few_rows(table, rules)
+    rules = rules._replace(correlated=~few if plan.correlated else None)
+
+    sample = table.sample(jax.random.uniform(key, (plan.sample_size,), jnp.float32))
+    columns = Columns.of(table, sample, few)
+    table, sample = columns.standardise(table), columns.standardise(sample)
+    log_units = jnp.log(columns.units)
+    if plan.correlated:
+        basis = Basis.of(sample, rules, columns)
+        table, sample = basis.rebase(table), basis.rebase(sample)
+        log_units -= jnp.log(diagonals(basis.matrices))
+    redundant = redundant_columns(sample, rules)
+    # Given the others, a redundant column has no residual, so its cushion changes no distance.
+    rules = rules._replace(cushions=(redundant | columns.tied | few[:, None]).astype(dtype))
+    return _Standardised(table, sample, rules, few, redundant, log_units)
+
+
+def _raw_subset(
+    key: Array, rows: _Standardised, counts: Array, width: Array, share: Array, plan: Plan
+) -> tuple[Array, Array]:
+    """The weight of each row in the subset, and h for each class."""
+    table, sample, rules = rows[:3]
+    # Classes that share a covariance share the d rows that it costs.
+    widths = jnp.where(rules.full, width, 1) * divide(counts, rules.by_group(counts))
+    quota, sampled = _subset_sizes(counts, widths, share), sample.total(sample.weights)
+    part = jnp.where(sampled < (1 - ROUNDING) * counts, divide(sampled, counts), 1)
+    num_starts = plan.num_starts or default_starts(table, sample, width.max())
+    finalists = winners(key, _task(sample, part * quota, rules), jnp.ceil(widths) + 1, num_starts)
+    subset = best_subset(_task(table, quota, rules), finalists)
+    # The last place can get a sliver of weight from rounding alone.
+    return jnp.where(subset > 10 * ROUNDING * table.weights, subset, 0), quota
+
+
 @jit_with(4, small=QUICKLY_COMPILED)
 def screen(
     key: Array, chunk: Chunk, share: Array, level: Array, plan: Plan
-) -> tuple[RobustInfo, Array]:
-    """The verdicts, and the part of each row's weight that is kept.
+) -> tuple[RobustInfo, Array, Array]:
+    """The verdicts, the part of each row's weight that is kept, and whether a subset is flat.
 
-    A bad row is kept whole, so that the fit that follows meets it.
+    If any row is bad, all are kept, so that the fit that follows meets it.
     """
     x = chunk.x.astype(float_type(chunk.x))
     labels, weights, bad = chunk.memberships()
@@ -85,55 +162,31 @@ def screen(
     bad |= (~jnp.isfinite(x).all(1) & (weights != 0)).any() | jnp.isnan(share + level)
     share, level = share.astype(x.dtype), level.astype(x.dtype)
     table, places = Table.of(x, labels, jnp.where(bad, 0, weights), chunk.num_classes)
-
-    # As in `fit`, fractional weights are measured in the weight that counts as one row.
-    relative = divide(table.weights, table.spread(table.total(table.weights)))
-    row_weight = jnp.minimum(1, table.total(relative * table.weights))
-    row_weight = jnp.where(row_weight > 0.9999, 1, row_weight)
-    table = table._replace(weights=divide(table.weights, table.spread(row_weight)))
-    counts = table.total(table.weights)
-    counts = jnp.where(jnp.abs(counts - counts.round()) < 1e-4 * counts, counts.round(), counts)
-
-    rules = Rules(jnp.zeros((1 if plan.shared else chunk.num_classes, x.shape[1]), x.dtype), None)
-    distinct = jnp.minimum(counts, table.total(jnp.sign(table.weights)))
-    few = rules.by_group(jnp.maximum(distinct - 1, 0)) <= x.shape[1]
-    rules = rules._replace(correlated=~few if plan.correlated else None)
+    table, row_weight, counts = _in_rows(table)
 
     sample_key, start_key = jax.random.split(key)
-    sample = table.sample(jax.random.uniform(sample_key, (plan.sample_size,), jnp.float32))
-    columns = Columns.of(sample, few)
-    table, sample = columns.standardise(table), columns.standardise(sample)
-    redundant = redundant_columns(sample, rules)
-    # Given the others, a redundant column has no residual, so its cushion changes no distance.
-    rules = rules._replace(cushions=(redundant | columns.tied | few[:, None]).astype(x.dtype))
-    width = (~redundant).sum(-1, dtype=x.dtype)
+    rows = _standardised(sample_key, table, plan)
+    table, rules, width = rows.table, rows.rules, (~rows.redundant).sum(-1, dtype=x.dtype)
+    subset, quota = _raw_subset(start_key, rows, counts, width, share, plan)
+    remainders, _ = Scatter.of(table, subset, rules).remainders()
+    log_det = jnp.where(rows.redundant, 0, jnp.log(remainders) + 2 * rows.log_units).sum(-1)
+    log_det = jnp.where(rows.few, -jnp.inf, log_det)
+    core = _without_wild_rows(table, subset, _subset_sizes(counts, jnp.ones_like(counts), share))
+    # Rows that lie exactly in a plane would reject every row that does not.
+    intact = rules.by_group(table.total(subset - core)) == 0
+    flat = (remainders == 0) & (rules.cushions == 0) & intact[:, None]
+    few = rows.few | (~intact & _has_few_rows(table._replace(weights=core), rules))
+    cushions = jnp.where(flat | few[:, None], 1, rules.cushions)
+    rules = Rules(cushions, ~few if plan.correlated else None)
+    result = reweight(table, core, rules, width, level, plan.max_reweightings)
 
-    # Classes that share a covariance share the d rows that it costs.
-    widths = jnp.where(few | (not plan.correlated), 1, width)
-    widths = widths * divide(counts, rules.by_group(counts))
-    quota = _subset_sizes(counts, widths, share)
-    sampled = sample.total(sample.weights)
-    sample_quota = jnp.where(sampled < 0.9999 * counts, divide(quota, counts) * sampled, quota)
-    fewest = jnp.ceil(widths) + 1
-    num_starts = plan.num_starts or default_starts(sample, width.max())
-    finalists = winners(start_key, _task(sample, sample_quota, rules), fewest, num_starts)
-    subset = best_subset(_task(table, quota, rules), finalists)
-    # The last place can get a sliver of weight from rounding alone.
-    subset = jnp.where(subset > 1e-3 * table.weights, subset, 0)
-    remainders = Scatter.of(table, subset, rules).remainders()
-    log_det = jnp.where(redundant, 0, jnp.log(remainders) + 2 * jnp.log(columns.units)).sum(-1)
-    # Rows that lie exactly in a plane would otherwise reject every row that does not.
-    rules = rules._replace(cushions=jnp.where(remainders == 0, 1, rules.cushions))
-    result = reweight(table, subset, rules, width, level, plan.max_reweightings)
-
-    def in_row_order(values: Array) -> Array:
-        rows = jnp.where(places < 0, len(x), places).ravel()
-        return jnp.zeros(len(x), values.dtype).at[rows].set(values.ravel(), mode="drop")
-
-    live = table.weights > 0
-    verdicts = jnp.where(live, jnp.sqrt(result.squares), 0), divide(subset, table.weights)
-    dropped = jnp.where(live, 1 - divide(result.members, table.weights), 0)
-    distances, inside, dropped = map(in_row_order, (*verdicts, dropped))
-    sizes = quota * row_weight
-    info = RobustInfo(distances, dropped == 1, inside > 0, sizes, log_det, result.consistency)
-    return Faults.of({"The rows hold a bad value.": bad}).spoil(info), 1 - dropped
+    dropped = divide(table.weights - result.members, table.weights)
+    distances = jnp.where(table.weights > 0, jnp.sqrt(result.squares), 0)
+    verdicts = jnp.stack([distances, subset, result.members, dropped], -1).reshape(-1, 4)
+    numbers = jnp.where(places < 0, len(x), places).ravel()
+    in_row_order = jnp.zeros((len(x), 4), x.dtype).at[numbers].set(verdicts, mode="drop")
+    distances, subset, members, dropped = jnp.unstack(in_row_order, axis=1)
+    flagged, sizes = (members == 0) & (weights > 0), quota * row_weight
+    info = RobustInfo(distances, flagged, subset > 0, sizes, log_det, result.consistency)
+    info = Faults.of({"The rows or the options hold a bad value.": bad}).spoil(info)
+    return info, jnp.where(info.flagged, 0, 1 - dropped), flat.any()

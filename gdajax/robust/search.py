@@ -20,9 +20,11 @@ from gdajax.robust.tables import Table
 HEATS = 8
 # Many short runs find more than a few long ones. They take this many steps, on a sample of rows.
 FIRST_STEPS = 5
-# By default, rows × d² × starts is about this in a class. That gives most starts where the rows are
-# few for their columns, which is where local minima abound. The count stays within these bounds.
-WORK, FEWEST_STARTS, MOST_STARTS, STARTS_A_CELL = 2**24, 16, 2048, 16
+# Local minima abound where the rows are few for their columns. So by default there are so many
+# starts for each entry of the covariance. Past so many rows a column they thin out, to the last.
+STARTS_A_CELL, FEW_ROWS_A_COLUMN, ENOUGH_STARTS = 16, 10, 128
+# They are cut so that rows × d² × starts is at most this in a class, and held within these bounds.
+WORK, FEWEST_STARTS, MOST_STARTS = 2**24, 16, 2048
 # Up to this many columns, each heat takes so many starts at a time, and otherwise one.
 NARROW, SIDE_BY_SIDE = 64, 4
 # A winner takes steps over about this many rows of a class in all, within these counts of steps.
@@ -82,10 +84,13 @@ def _looseness(number: Array, steps: Array | int, dtype: Any) -> Array:
     return (1 - COOLING * number / steps).astype(dtype)
 
 
-def default_starts(sample: Table, width: Array) -> Array:
+def default_starts(table: Table, sample: Table, width: Array) -> Array:
     """The number of starts for so many columns that are not redundant."""
-    cells, rows = jnp.maximum(width, 1) ** 2, (sample.weights > 0).sum(1).max()
-    starts = jnp.minimum(divide(WORK, rows * cells), STARTS_A_CELL * cells)
+    cells, rows = jnp.maximum(width, 1) ** 2, table.total(jnp.sign(table.weights))
+    most = STARTS_A_CELL * cells
+    thinned = most * divide(FEW_ROWS_A_COLUMN * width, rows).max() ** 2
+    starts = jnp.minimum(most, jnp.maximum(thinned, ENOUGH_STARTS))
+    starts = jnp.minimum(starts, divide(WORK, jnp.sign(sample.weights).sum(1).max() * cells))
     return jnp.clip(starts, FEWEST_STARTS, MOST_STARTS).astype(jnp.int32)
 
 

@@ -58,19 +58,27 @@ class Scatter(NamedTuple):
         covariance = products / jnp.expand_dims(freedom, tuple(range(1, products.ndim)))
         return cls(counts, means, freedom, covariance)
 
-    def remainders(self, margin: float = 1.0) -> Float[Array, "g d"]:
-        """The variance that earlier columns leave in each; 0 within a `margin` of rounding."""
-        if self.covariance.ndim == 2:
-            return self.covariance
-        least = margin * singular_below(self.covariance.dtype) * diagonals(self.covariance)
+    def remainders(self, margin: float = 1.0) -> tuple[Float[Array, "g d"], Array | None]:
+        """The variance that earlier columns leave in each, or 0 within a `margin` of rounding.
 
-        def eliminate(matrices: Array, j: Array) -> tuple[Array, Array]:
-            row = entry(matrices, j, 1)
+        With it come the matrices that, from the right, take rows to those residuals.
+        """
+        if self.covariance.ndim == 2:
+            return self.covariance, None
+        least = margin * singular_below(self.covariance.dtype) * diagonals(self.covariance)
+        width = least.shape[1]
+        columns = jnp.arange(width)
+
+        def eliminate(work: Array, j: Array) -> tuple[Array, Array]:
+            row = entry(work, j, 1)
             pivot = entry(row, j, 1)
             pivot = jnp.where(pivot > entry(least, j, 1), pivot, 0)
-            return matrices - divide(row, pivot[:, None])[:, :, None] * row[:, None], pivot
+            slopes = jnp.where(columns[None] > j, divide(row, pivot[:, None]), 0)
+            return work - entry(work, j, 2)[:, :, None] * slopes[:, None], pivot
 
-        return lax.scan(eliminate, self.covariance, jnp.arange(least.shape[1]))[1].T
+        identity = jnp.broadcast_to(jnp.eye(width, dtype=least.dtype), self.covariance.shape)
+        work, pivots = lax.scan(eliminate, jnp.concatenate([self.covariance, identity], 1), columns)
+        return pivots.T, work[:, width:]
 
     def metric(self, rules: Rules) -> "Metric":
         """The cushioned covariance, ready to measure with."""
@@ -110,17 +118,9 @@ class Metric(NamedTuple):
         means = jnp.zeros((table.num_classes, width), dtype)
         return cls(means, jnp.zeros(matrices, dtype), jnp.full(groups, jnp.inf, dtype))
 
-    def whiten(self, table: Table) -> Array:
-        residuals = table.x - table.spread(self.means)
-        if self.whitening.ndim == 2:
-            return residuals * table.spread(self.whitening)
-        if len(self.whitening) == 1:
-            return matmul(residuals, self.whitening[0])
-        return matmul(residuals, table.spread(self.whitening)[:, 0])
-
     def squares(self, table: Table) -> Array:
         """Each row's squared distance."""
-        return (self.whiten(table) ** 2).sum(-1)
+        return (table.mapped(self.means, self.whitening) ** 2).sum(-1)
 
     def or_better(self, other: "Metric") -> "Metric":
         """For each covariance, the one with the lower determinant."""

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
-from gdajax._kernels.arithmetic import divide, take
+from gdajax._kernels.arithmetic import divide, matmul, take
 from gdajax._kernels.grouping import group_rows
 from gdajax._kernels.loops import power_of_two
 from gdajax._kernels.platforms import tuned
 
 SHORTEST_BLOCK, LONGEST_BLOCK = 16, 512
+FARTHEST = 1e12
 
 
 class Table(NamedTuple):
@@ -53,6 +54,18 @@ class Table(NamedTuple):
         if self.classes is None or len(values) == 1:
             return values[:, None]
         return take(values, self.classes)[:, None]
+
+    def mapped(self, centres: Array, maps: Array) -> Array:
+        """The rows less their class's centre, times matrices `(G, d, d)` or diagonals `(G, d)`."""
+        residuals = self.x - self.spread(centres)
+        if maps.ndim == 2:
+            return residuals * self.spread(maps)
+        return matmul(residuals, maps[0] if len(maps) == 1 else self.spread(maps)[:, 0])
+
+    def with_cells(self, x: Array) -> "Table":
+        """The same rows in other coordinates, held where their squares stay finite in float32."""
+        x = jnp.where(self.weights[..., None] > 0, jnp.clip(x, -FARTHEST, FARTHEST), 0)
+        return self._replace(x=x)
 
     def earlier(self, values: Array) -> Array:
         """For each row, the total of the values of the rows before it in its class."""
@@ -106,7 +119,9 @@ class Table(NamedTuple):
         """
         scores = scores.astype(jnp.float32)
         last = self.spread(self.quantile(scores, self.weights, quota))
-        inside, tied = (jnp.where(side, self.weights, 0) for side in (scores < last, scores == last))
+        inside, tied = (
+            jnp.where(side, self.weights, 0) for side in (scores < last, scores == last)
+        )
         left = quota - self.total(inside)
         if in_order:
             return inside + jnp.clip(self.spread(left) - self.earlier(tied), 0, tied)

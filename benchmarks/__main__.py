@@ -27,6 +27,7 @@ MODULES = [
     "sparse_directions",
     "prediction",
     "em",
+    "robust",
     "bayes",
     "accuracy",
     "probabilities",

@@ -53,7 +53,7 @@ from gdajax.scoring.scores import (
 
 __all__ = ["fit", "summarize", "merge", "merge_all", "estimate", "from_moments", "diagnose"]
 __all__ += ["fit_mixture", "fit_student", "fit_incomplete", "select_mixture", "save", "load"]
-__all__ += ["fit_lasso"]
+__all__ += ["fit_lasso", "fit_robust"]
 __all__ += ["Model", "Params", "Mixture", "Student", "Calibrated", "Stats", "Moments", "Diagnosis"]
 __all__ += ["Kind", "LowRank", "Origin", "pytree", "static"]
 __all__ += ["Regularizer", "Friedman", "Ridge", "LinearShrinkage"]
@@ -104,13 +104,15 @@ if TYPE_CHECKING:
         select_mixture,
     )
     from gdajax.lasso import fit_lasso
+    from gdajax.robust import fit_robust
     from gdajax.storage import FormatError, load, save
 else:
     # What is built on the core loads on first use. That keeps the import quick, and free of
     # optional packages.
     _MODULES = {"bayes", "calibration", "metrics", "outliers", "select", "simulate", "streaming"}
-    _MODULES |= {"conformal", "em", "lasso", "train", "mcmc", "plot", "sklearn"}
-    _HOMES = {"FormatError": "storage", "load": "storage", "save": "storage", "fit_lasso": "lasso"}
+    _MODULES |= {"conformal", "em", "lasso", "robust", "train", "mcmc", "plot", "sklearn"}
+    _HOMES = {"FormatError": "storage", "load": "storage", "save": "storage"}
+    _HOMES |= {"fit_lasso": "lasso", "fit_robust": "robust"}
 
     def __getattr__(name):
         if name in _MODULES:

@@ -103,6 +103,11 @@ def gap(x, y, weights=1.0):
     return (weights * (y == 0) * x[:, 0]).mean()
 
 
+def robust_fit(x, y):
+    model, info = gda.fit_robust(KEY, x, y, **QUICK, strict=True)
+    return moments(model), info.flagged, info.subset
+
+
 def mixture_draws(x, y):
     options = CHAINS | {"num_components": 1}
     return mcmc.sample_mixture(KEY, x, y, **options)[0].means
@@ -125,6 +130,7 @@ OF_ANY_MODEL = {
 
 CALLS = {
     gda.fit: lambda x, y: moments(quick_fit(x, y)),
+    gda.fit_robust: robust_fit,
     gda.summarize: lambda x, y: moments(stats(x, y)),
     gda.merge: lambda x, y: moments(gda.merge(stats(x, y), stats(2 * x, y))),
     gda.merge_all: lambda x, y: moments(

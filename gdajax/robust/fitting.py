@@ -25,7 +25,7 @@ from gdajax._kernels.loops import power_of_two
 from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import Regularizer
-from gdajax.kinds import KindLike, structure_of
+from gdajax.kinds import KindLike, kind_and_sharing, structure_of
 from gdajax.models import Params
 from gdajax.robust.screening import Plan, RobustInfo, screen
 from gdajax.robust.search import HEATS
@@ -90,8 +90,8 @@ def fit_robust(
     """
     if key is None:
         raise TypeError("The starts of the search need a key, such as jax.random.key(0).")
-    shared, unbiased = check_flag(shared, "shared"), check_flag(unbiased, "unbiased")
-    strict = check_flag(strict, "strict")
+    covariance, shared = kind_and_sharing(covariance, shared)
+    unbiased, strict = check_flag(unbiased, "unbiased"), check_flag(strict, "strict")
     numbers = SUBSET_SHARE.check(subset_share, "subset_share"), LEVEL.check(level, "level")
     rows = Rows.of(x, y, weights, num_classes).labelled()
     plan = _plan(rows, covariance, shared, num_starts, max_reweightings)

@@ -230,6 +230,11 @@ def test_the_plain_codes_are_the_plain_kinds():
     assert gda.streaming.empty(3, 4, covariance="EEE").shared
 
 
+def test_selected_columns_are_tied_as_if_they_were_alone():
+    found = gda.select.fit_selected(X, Y, features=[0, 2], covariance="EVI").variances[:, [0, 2]]
+    close(np.prod(found, 1) / np.prod(found[0]), 1, 1e-5)
+
+
 def test_a_saved_model_keeps_its_code(tmp_path):
     for covariance in "VEI", ("VII", "VVI", "VVI"):
         params = gda.fit(X, Y, covariance=covariance)

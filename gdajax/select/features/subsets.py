@@ -18,7 +18,8 @@ from gdajax.fitting import methods
 from gdajax.fitting.fit import fit_rows
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.regularizers import Regularizer, standardizes
-from gdajax.kinds import KindLike, kind_of
+from gdajax.kinds import KindLike, kind_and_sharing, kind_of
+from gdajax.kinds.eigen import CODES
 from gdajax.models import Params
 from gdajax.select.features.ranking import Ranking
 from gdajax.select.features.steps import Stepwise
@@ -31,7 +32,7 @@ def fit_selected(
     features: Callable[..., Any] | Data,
     num_classes: int | None = None,
     covariance: KindLike = "full",
-    shared: bool = True,
+    shared: bool | None = None,
     class_prior: Data | None = None,
     weights: Data | None = None,
     regularizer: Regularizer | None = None,
@@ -49,7 +50,8 @@ def fit_selected(
         features: a mask `(d,)`; column numbers, among which −1 stands for none; a result that has
             the field `selected`; or a function `(x, y, weights=, num_classes=)` that returns any
             of those, as `stepwise` and `rank_features` do.
-        shared: by default the model is LDA, for which those two functions choose.
+        shared: by default the model is LDA, for which those two functions choose, unless
+            `covariance` is a code.
         covariance: as in `fit`, but for `"spherical"`. The other options are those of `fit` too.
 
     Example:
@@ -60,7 +62,9 @@ def fit_selected(
         [False  True] [0 1]
     """
     rows = Rows.of(x, y, weights, num_classes)
-    flags = check_flag(shared, "shared"), class_prior, regularizer, check_flag(unbiased, "unbiased")
+    shared = covariance not in CODES if shared is None else shared
+    covariance, shared = kind_and_sharing(covariance, shared)
+    flags = shared, class_prior, regularizer, check_flag(unbiased, "unbiased")
     if kind_of(covariance).statistics == "spherical" or not standardizes(regularizer):
         raise ValueError(
             "fit_selected takes neither a spherical covariance nor standardize=False, which would "

@@ -33,7 +33,7 @@ def vanishing_below(dtype: Any) -> float:
     return float(jnp.finfo(dtype).tiny) / float(jnp.finfo(dtype).eps)
 
 
-def _split(x: AnyArray, dtype: np.dtype[Any]) -> tuple[Any, Any]:
+def split_digits(x: AnyArray, dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """`x` in the working type, and what that rounded away."""
     with np.errstate(over="ignore", invalid="ignore"):
         high = x.astype(dtype)
@@ -77,9 +77,9 @@ class Origin:
             middle = (live & (xp.arange(len(x)) >= (first + last + 1) // 2)).argmax()
             rows = xp.stack([first, middle, last])
         if isinstance(x, np.ndarray) and xp is jnp:
-            highs, lows = (jnp.asarray(part)[rows] for part in _split(x, dtype))
+            highs, lows = (jnp.asarray(part)[rows] for part in split_digits(x, dtype))
         else:
-            highs, lows = _split(dense(x[rows]), dtype)
+            highs, lows = split_digits(dense(x[rows]), dtype)
         a, b, c = highs
         high = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
         low = xp.where(high == a, lows[0], xp.where(high == b, lows[1], lows[2]))
@@ -116,7 +116,7 @@ class Origin:
         own_high, own_low = (jnp.broadcast_to(part, x.shape) for part in (self.high, self.low))
         if not loses_digits(x, dtype):
             return (x.astype(dtype) - own_high) - own_low
-        high, low = _split(x, dtype)
+        high, low = split_digits(x, dtype)
         return (high - own_high) + (low - own_low)
 
     def rebase(self, x: Float[Array, "n d"], old: "Origin | None") -> Float[Array, "n d"]:

@@ -12,6 +12,7 @@ from gdajax.simulate.resampling import (
     permutation_test,
 )
 from gdajax.simulate.results import Study
+from gdajax.simulate.statistics import sample_stats
 from gdajax.simulate.studies import FailedFitWarning, study
 from gdajax.simulate.truths import FRIEDMAN_SETTINGS, friedman_setting, random_model
 
@@ -23,5 +24,6 @@ __all__ += [
     "bhattacharyya",
     "kl_divergence",
 ]
+__all__ += ["sample_stats"]
 __all__ += ["true_error", "bayes_error", "linear_error", "ErrorRate"]
 __all__ += ["bootstrap", "Bootstrap", "bootstrap_weights", "permutation_test", "PermutationTest"]

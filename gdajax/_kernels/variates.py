@@ -3,22 +3,30 @@
 Those of `jax.random` compile slowly, and lose their distribution in float32 at large parameters.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import divide
+from gdajax._kernels.arithmetic import computed_once, divide
 
 # Under this size, the first terms of the series of log(1 + t) would cancel what is left of it.
 SERIES_BELOW = 0.01
 
 
+def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    """`jax.random.normal`, made along one axis. With several short ones, it is 5 times slower."""
+    return computed_once(jax.random.normal(key, (math.prod(shape),), dtype)).reshape(shape)
+
+
 def _gamma_attempt(key: Array, shapes: Array) -> tuple[Array, Array, Array]:
     """Marsaglia and Tsang's proposals for shapes of 1 or more, whether each stands, its normal."""
     least = jnp.finfo(shapes.dtype).epsneg - 1
-    first, second = jax.random.uniform(key, (2, *shapes.shape), shapes.dtype, least, 1)
+    first, second = jnp.split(
+        jax.random.uniform(key, (2 * len(shapes),), shapes.dtype, least, 1), 2
+    )
     normal, level = 2**0.5 * lax.erf_inv(first), shapes - 1 / 3
     t = normal * lax.rsqrt(9 * level)
     series = t**4 * (-1 / 4 + t * (1 / 5 + t * (-1 / 6 + t * (1 / 7 - t / 8))))
@@ -29,7 +37,7 @@ def _gamma_attempt(key: Array, shapes: Array) -> tuple[Array, Array, Array]:
 
 def chi_squared(key: Array, freedom: Array) -> Array:
     """A draw for each whole number of degrees of freedom, as floats; 0 unless that is positive."""
-    freedom = lax.stop_gradient(freedom)
+    shape, freedom = freedom.shape, lax.stop_gradient(freedom).ravel()
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         number, draws = state
@@ -38,7 +46,8 @@ def chi_squared(key: Array, freedom: Array) -> Array:
         return number + 1, jnp.where(draws < 0, fresh, draws)
 
     pending = -((freedom > 0) & jnp.isfinite(freedom)).astype(freedom.dtype)
-    return lax.while_loop(lambda state: (state[1] < 0).any(), attempt, (jnp.int32(0), pending))[1]
+    _, draws = lax.while_loop(lambda state: (state[1] < 0).any(), attempt, (jnp.int32(0), pending))
+    return draws.reshape(shape)
 
 
 def binomial(key: Array, trials: Array, success: Array, failure: Array) -> Array:

@@ -16,7 +16,7 @@ from gdajax._base.frames import by_class
 from gdajax._base.origin import split_digits
 from gdajax._base.programs import SMALL_WITHOUT_ROWS, jit, jit_with
 from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, matmul
-from gdajax._kernels.variates import binomial, chi_squared
+from gdajax._kernels.variates import binomial, chi_squared, normals
 from gdajax.covariance import FullFactor
 from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.kinds import KindLike, kind_and_sharing, kind_of, structure_of
@@ -77,11 +77,11 @@ def sample_stats(
     return stats
 
 
-def _bartlett(normals: Array, squares: Array, freedom: Array) -> Float[Array, "k r r"]:
+def _bartlett(noise: Array, squares: Array, freedom: Array) -> Float[Array, "k r r"]:
     """Triangles T such that TᵀT is Wishart(freedom, I). Rows past the freedom are exactly 0."""
-    index = jnp.arange(normals.shape[-1], dtype=freedom.dtype)
+    index = jnp.arange(noise.shape[-1], dtype=freedom.dtype)
     rows, columns = index[None, :, None], index[None, None, :]
-    above = jnp.where((rows < columns) & (rows < freedom[:, None, None]), normals, 0)
+    above = jnp.where((rows < columns) & (rows < freedom[:, None, None]), noise, 0)
     return jnp.where(rows == columns, jnp.sqrt(squares)[:, :, None], above)
 
 
@@ -99,14 +99,14 @@ def _draw(key: Array, truth: Params, freedom: Array, correlated: bool) -> tuple[
     steps = np.minimum(np.arange(rank + own), rank).astype(dtype)
     squares = chi_squared(square_key, freedom[:, None] - steps[None])
     # The last row makes the mean.
-    normals = jax.random.normal(normal_key, (num_classes, rank + 1, rank + own), dtype)
+    noise = normals(normal_key, (num_classes, rank + 1, rank + own), dtype)
     rows = jnp.zeros((num_classes, 1, width), dtype)
     if loadings is not None:
-        triangle = _bartlett(normals[:, :rank, :rank], squares[:, :rank], freedom)
-        rows = matmul(jnp.concatenate([triangle, normals[:, rank:, :rank]], 1), loadings)
+        triangle = _bartlett(noise[:, :rank, :rank], squares[:, :rank], freedom)
+        rows = matmul(jnp.concatenate([triangle, noise[:, rank:, :rank]], 1), loadings)
     if sds is not None:
         live = np.r_[np.arange(rank), -1].astype(dtype)[None] < freedom[:, None]
-        rows += jnp.where(live[..., None], normals[..., rank:] * sds[:, None], 0)
+        rows += jnp.where(live[..., None], noise[..., rank:] * sds[:, None], 0)
     rows, mean = rows[:, :rank], rows[:, rank]
     if sds is None:
         return mean, matmul(rows.mT, rows) if correlated else (rows**2).sum(1)
@@ -114,7 +114,7 @@ def _draw(key: Array, truth: Params, freedom: Array, correlated: bool) -> tuple[
         return mean, (rows**2).sum(1) + sds**2 * squares[:, rank:]
     rest = freedom - rank
     pivots = chi_squared(correlation_keys[0], rest[:, None] - jnp.arange(width, dtype=dtype)[None])
-    noise = jax.random.normal(correlation_keys[1], (num_classes, width, width), dtype)
+    noise = normals(correlation_keys[1], (num_classes, width, width), dtype)
     triangle = _bartlett(noise, pivots, rest)
     scales = sds * jnp.sqrt(divide(squares[:, rank:], (triangle**2).sum(1)))
     rows = jnp.concatenate([rows, triangle * scales[:, None]], 1)

@@ -1,5 +1,7 @@
 """From a model and its held-out scores to a calibrated model."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -8,7 +10,7 @@ from gdajax._kernels.arithmetic import log
 from gdajax.calibration.margins import Margins, prior_shares
 from gdajax.calibration.temperature import HALVINGS, falling_root
 from gdajax.metrics import Scored, check_scores, measure
-from gdajax.models import Calibrated, Model, check_model
+from gdajax.models import Calibrated, Linear, Model, check_model, normalise_prior
 
 
 def calibrate(model: Model, log_p: Data, y: Data, *, weights: Data | None = None) -> Calibrated:
@@ -21,7 +23,8 @@ def calibrate(model: Model, log_p: Data, y: Data, *, weights: Data | None = None
     Args:
         model: any model.
         log_p: its log-posteriors `(n, K)` for held-out rows, or leave-one-out or k-fold ones.
-        y: their labels `(n,)`. Each class is weighted to the model's prior.
+        y: their labels `(n,)`. Each class is weighted to the model's prior. A model from
+            `from_linear` that has none takes the shares of these labels.
         weights: `(n,)`. Only their ratios matter, and 0 deletes a row whatever it holds.
 
     Example:
@@ -38,9 +41,19 @@ def calibrate(model: Model, log_p: Data, y: Data, *, weights: Data | None = None
             f"log_p has {columns} columns for {model.num_classes} classes. Pass "
             "log_posterior(model, x) of held-out rows, or select.loo_log_posterior(x, y, ...)."
         )
+    if isinstance(model, Linear) and not model.stated:
+        prior = measure(_label_shares, log_p, y, weights, extra=(model.present,), allow_nan=False)
+        model = replace(model, class_prior=prior.astype(model.class_prior.dtype), stated=True)
     fields = measure(_calibration, log_p, y, weights, extra=(model.class_prior,), allow_nan=False)
     temperatures, shares, floor = fields
     return Calibrated((model,), temperatures, shares, floor, (None,))
+
+
+def _label_shares(scored: Scored, present: Array) -> Array:
+    shares = jnp.zeros_like(present, scored.shares.dtype).at[scored.labels].add(scored.shares)
+    # A class that these rows happen to lack counts as half a row, since it must stay possible.
+    least = jnp.min(scored.shares, where=scored.shares > 0, initial=1) / 2
+    return normalise_prior(jnp.maximum(shares, least), present, shares.dtype)
 
 
 def _calibration(scored: Scored, model_prior: Array) -> list[Array]:

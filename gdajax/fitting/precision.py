@@ -17,8 +17,9 @@ from gdajax._kernels.cholesky import least_variance
 from gdajax._kernels.platforms import has_float64
 from gdajax.covariance import DiagonalFactor, FullFactor, Support
 from gdajax.fitting.stats import Stats
-from gdajax.models import Model
+from gdajax.models import Linear, Model
 from gdajax.models.gaussian import Digits, Params
+from gdajax.models.linear import keeping_digits
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -73,8 +74,9 @@ def scores_in_double(model: Model, rows: AnyArray, *others: Any) -> bool:
     if model.origin.high.dtype == np.float64:
         gains = jax.dtypes.canonicalize_dtype(np.float64) != np.float64 and on_host(rows)
     else:
-        nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Params))
-        gains = any(getattr(node, "digits", None) for node in nodes) and _has_more_digits(rows)
+        nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Params | Linear))
+        kept = any(getattr(node, "digits", None) is not None for node in nodes)
+        gains = kept and _has_more_digits(rows)
     # Inside jit, even a call on concrete values gives a traced result.
     return bool(gains) and not is_traced(model, others, _anything())
 
@@ -86,7 +88,7 @@ def in_float64(model: M) -> M:
         return params if params.digits is None else params.digits.added_to(params)
 
     widened: M = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model)
-    return map_nodes(Params, whole, widened)
+    return map_nodes(Linear, Linear.with_digits, map_nodes(Params, whole, widened))
 
 
 def _digits_of(params: Params) -> Digits | None:
@@ -152,5 +154,7 @@ def to_float32(tree: T) -> T:
 
     with np.errstate(over="ignore", invalid="ignore"):
         own = map_nodes(Support, support, map_nodes(Stats, stats, map_nodes(Origin, origin, own)))
-        narrowed: T = jax.tree.map(narrow, map_nodes(Params, params, own))
+        narrowed: T = jax.tree.map(
+            narrow, map_nodes(Linear, keeping_digits, map_nodes(Params, params, own))
+        )
     return narrowed

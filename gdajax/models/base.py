@@ -39,6 +39,9 @@ class Model(ABC):
         """A row of each given class, measured from `origin`."""
         raise TypeError(f"A {type(self).__name__} has no method draw, so it cannot be sampled.")
 
+    def check_reweighting(self) -> None:  # noqa: B027
+        """Raise if `class_prior=` has no meaning for this model."""
+
     @property
     def present(self) -> Bool[Array, "*batch k"]:
         """Which classes have a density. The others get probability 0 under any prior."""

@@ -80,6 +80,9 @@ class Calibrated(Model):
     def present(self) -> Bool[Array, "*batch k"]:
         return self.members[0].present
 
+    def check_reweighting(self) -> None:
+        self.members[0].check_reweighting()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "members" not in vars(self):
             raise AttributeError(f"A Calibrated has no attribute {name!r}.")

@@ -15,6 +15,7 @@ from gdajax.kinds import KindLike, kind_of
 from gdajax.models.base import Model
 from gdajax.models.calibrated import Calibrated
 from gdajax.models.gaussian import Params
+from gdajax.models.linear import Linear
 from gdajax.models.mixture import Mixture
 from gdajax.models.student import Student
 
@@ -46,7 +47,7 @@ def num_parameters(model: Model) -> Array:
 
     Classes with no rows and dropped columns do not count, and a regularizer changes nothing.
     A `Student`'s finite degrees of freedom count, once if it is shared. Batch axes carry through.
-    Other models join with `@num_parameters.register`.
+    A `Linear` has d + 1 for each class but one. Other models join with `@num_parameters.register`.
 
     The result is a NumPy int64. Under a transformation it is an int64 too, or a float32 while JAX
     is limited to 32 bits.
@@ -66,6 +67,12 @@ def _gaussian_parameters(model: Params) -> Array:
     classes, width = model.present.sum(-1), _wide(model.kept_features.sum(-1))
     distinct = _wide(jnp.ones_like(classes)[..., None] if model.shared else model.present)
     return classes - 1 + classes * width + kind_of(model.kind).total_parameters(width, distinct)
+
+
+@num_parameters.register(Linear)
+@jit
+def _linear_parameters(model: Linear) -> Array:
+    return _wide(model.present.sum(-1) - 1) * (model.num_features + 1)
 
 
 @num_parameters.register(Calibrated)

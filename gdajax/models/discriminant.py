@@ -50,6 +50,7 @@ def class_probabilities(model: Model, class_prior: Array | None) -> Array:
     """π: the model's prior, or a given one, normalised over the classes that have a density."""
     if class_prior is None:
         return model.class_prior
+    model.check_reweighting()
     return normalise_prior(class_prior, model.present, model.class_prior.dtype)
 
 

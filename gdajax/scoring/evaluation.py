@@ -159,6 +159,8 @@ def _evaluate_sparse(
     def of_chunk(at: Any) -> Array:
         return of_dense(model, rows[at].toarray(), None if masks is None else masks[at])
 
+    if isinstance(prepare, OfDiscriminants) and extra[0] is not None:
+        model.check_reweighting()  # A table's stand-in would not.
     shortcut = by_table(relative=True) if isinstance(prepare, OfDiscriminants) else shortcut
     result: Any = shortcut(model, rows, extra, of_dense) if shortcut and masks is None else None
     if result is None:

@@ -26,7 +26,7 @@ from gdajax.covariance import Covariance
 from gdajax.covariance.dependence import drop_dependent
 from gdajax.covariance.full import FullCovariance, RootCovariance
 from gdajax.kinds import KindLike, kind_of
-from gdajax.models import Calibrated, Params, gaussian_fit
+from gdajax.models import Calibrated, Linear, Params, check_model, gaussian_fit, uncalibrated
 from gdajax.scoring.evaluation import evaluate
 
 Gaussian = TypeVar("Gaussian", Params, Calibrated)
@@ -49,26 +49,30 @@ class Ellipsoids(NamedTuple):
     radii: Float[Array, "k d"]
 
 
-def _check_dense(params: Params, what: str) -> None:
-    groups = 1 if params.shared else params.num_classes
+def _check_dense(params: Params | Linear, what: str) -> None:
+    groups = 1 if isinstance(params, Linear) or params.shared else params.num_classes
     size, way_out = groups * params.num_features**2, "Reduce the features first, with transform."
     what = f"{what} in {params.num_features:,} dimensions"
-    check_memory(what, size, params.offsets.dtype, way_out)
+    check_memory(what, size, params.class_prior.dtype, way_out)
+
+
+def _row(table: Array, k: Array) -> Array:
+    """The row of class k; NaN if a traced k is out of range."""
+    return table.at[k].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
 
 def _of_class(params: Params, k: Array) -> Array:
-    """The mean of class k; NaN if a traced k is out of range."""
-    return params.offsets.at[k].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+    return _row(params.offsets, k)
 
 
 def _group(params: Params, k: Array) -> Array | int:
     return 0 if params.shared else k
 
 
-def boundary(params: Params | Calibrated, a: ArrayLike, b: ArrayLike) -> Boundary:
+def boundary(params: Params | Linear | Calibrated, a: ArrayLike, b: ArrayLike) -> Boundary:
     """The log-odds of class a against class b, as a quadratic in x. It is 0 on their boundary.
 
-    The quadratic part is zero for the shared kinds.
+    The quadratic part is zero for the shared kinds, and for a model from `from_linear`.
 
     Example:
         >>> import gdajax as gda
@@ -76,10 +80,21 @@ def boundary(params: Params | Calibrated, a: ArrayLike, b: ArrayLike) -> Boundar
         >>> [part.tolist() for part in boundary(params, 1, 0)]
         [[[0.0]], [2.0], -2.0]
     """
-    params = gaussian_fit(params)
-    _check_dense(params, "A boundary")
-    count = params.num_classes
-    return _boundary(params, check_class_number(a, count, "a"), check_class_number(b, count, "b"))
+    base = uncalibrated(params)
+    check_model(base, Linear if isinstance(base, Linear) else Params)
+    _check_dense(base, "A boundary")
+    pair = (
+        check_class_number(a, base.num_classes, "a"),
+        check_class_number(b, base.num_classes, "b"),
+    )
+    return _linear_boundary(base, *pair) if isinstance(base, Linear) else _boundary(base, *pair)
+
+
+@jit
+def _linear_boundary(model: Linear, a: Array, b: Array) -> Boundary:
+    table = jnp.column_stack([model.weights, model.intercepts])
+    odds = _row(table, a) - _row(table, b)
+    return Boundary(jnp.zeros((model.num_features,) * 2, odds.dtype), odds[:-1], odds[-1])
 
 
 @jit

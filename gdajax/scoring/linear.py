@@ -12,7 +12,7 @@ from gdajax._base.programs import jit
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide, log, matmul, sqrt
 from gdajax._kernels.spectral import principal_axes
-from gdajax.models import Calibrated, Params, gaussian_fit
+from gdajax.models import Calibrated, Linear, Params, gaussian_fit, uncalibrated
 from gdajax.models.gaussian import over_batch
 
 # Along a direction, the scores are taken not to vary if their spread is under this many steps of
@@ -27,7 +27,7 @@ class LinearWeights(NamedTuple):
     intercepts: Float[Array, "*batch k"]
 
 
-def _has_batch_axes(params: Params | Calibrated) -> bool:
+def _has_batch_axes(params: Params | Linear | Calibrated) -> bool:
     return isinstance(params, Params | Calibrated) and params.class_prior.ndim > 1
 
 
@@ -39,12 +39,13 @@ def _check_linear(params: Params, caller: str) -> None:
         )
 
 
-def linear_weights(params: Params | Calibrated) -> LinearWeights:
+def linear_weights(params: Params | Linear | Calibrated) -> LinearWeights:
     """The weights `(K, d)` and intercepts `(K,)` of a shared kind, in the units of x.
 
     With μ̄ = Σ_k π_k·μ_k, they are w_k = Σ⁻¹(μ_k − μ̄) and log π_k − w_kᵀ(μ_k + μ̄)/2. Those of the
     log-odds of two classes are differences. A dropped column has weight 0. A class of prior 0 has
-    weights 0 and the intercept −inf. The model may have batch axes.
+    weights 0 and the intercept −inf. The model may have batch axes. One from `from_linear` gives
+    back what it was given.
 
     Example:
         >>> import gdajax as gda
@@ -52,6 +53,8 @@ def linear_weights(params: Params | Calibrated) -> LinearWeights:
         >>> print(weights[1] - weights[0], (intercepts[1] - intercepts[0]).round(3))
         [2.] -2.0
     """
+    if isinstance(given := uncalibrated(params), Linear):
+        return LinearWeights(given.weights, given.intercepts)
     if _has_batch_axes(params):
         return over_batch(linear_weights, params)
     params = gaussian_fit(params, shared=True)

@@ -28,7 +28,7 @@ from gdajax._kernels.sparse import (
     sum_terms,
 )
 from gdajax.covariance import DiagonalFactor
-from gdajax.models import Calibrated, Mixture, Model, Params
+from gdajax.models import Calibrated, Linear, Mixture, Model, Params
 from gdajax.models.discriminant import UNRECORDED_ROWS
 from gdajax.models.sample import Sample
 from gdajax.models.student import Student
@@ -156,9 +156,19 @@ def _student(model: Student, x: Sparse, relative: bool) -> Floats | None:
     return student_table(Independent.of(model.params), x, relative, model.df, 1.0, jointly=True)
 
 
+def _given_linear(model: Linear, x: Sparse, relative: bool) -> Floats | None:
+    if not relative:
+        return None  # The dense route refuses it.
+    origin, slopes = model.origin.on_host(), np.ascontiguousarray(_doubles(model.weights).T)
+    prior = _doubles(model.class_prior)
+    levels = _doubles(model.intercepts) - np.log(np.where(prior == 0, 1, prior))
+    return _doubles(sparse_products(x.matrix, origin, 0 * origin, slopes) + levels)
+
+
 TABLES: dict[type, Callable[[Any, Sparse, bool], Floats | None]] = {
     Params: _gaussian,
     Student: _student,
+    Linear: _given_linear,
 }
 """By a model's exact type, its log-densities `(n, K)`, relative or not, if it has a quick way."""
 

@@ -24,7 +24,7 @@ from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
 from gdajax.kinds.projected import Projected
-from gdajax.models import Calibrated, Mixture, Model
+from gdajax.models import Calibrated, Linear, Mixture, Model
 from gdajax.models.gaussian import Digits, Params
 from gdajax.models.sample import guessed_sample
 from gdajax.models.student import Student
@@ -41,6 +41,7 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "Stats": (Stats, "origin count_parts mean_weight offsets covariance rounding", "kind shared"),
     "Mixture": (Mixture, "components mixing class_prior", "shared"),
     "Student": (Student, "params df", ""),
+    "Linear": (Linear, "origin weights intercepts class_prior digits", "stated"),
     "Calibrated": (Calibrated, "members temperatures shares floor", "df"),
     "Posterior": (Posterior, "params df mean_strength concentration stats prior stated", ""),
     "Conjugate": (Conjugate, "offsets mean_strength scatter df concentration support", ""),
@@ -63,7 +64,7 @@ TYPES: dict[str, tuple[type, str, str]] = {
     "LowRank": (LowRank, "", "rank"),
     "Projected": (Projected, "", "rank"),
 }
-WHOLE = (Params, Stats, Mixture, Student, Posterior, Calibrated)
+WHOLE = (Params, Stats, Mixture, Student, Posterior, Calibrated, Linear)
 """The types that can be a file's content. The others are their parts."""
 
 # The fields that version 1 lacks, by type, each with the way to make it from the other fields.

@@ -1,7 +1,7 @@
 """Simulation studies: replicated experiments, true error rates, ready truths and resampling."""
 
 from gdajax.simulate.divergences import bhattacharyya, kl_divergence
-from gdajax.simulate.errors import ErrorRate, bayes_error, linear_error, true_error
+from gdajax.simulate.errors import ErrorRate, bayes_error, exact_error, linear_error, true_error
 from gdajax.simulate.replications import Replication
 from gdajax.simulate.resampling import (
     Bootstrap,
@@ -25,5 +25,5 @@ __all__ += [
     "kl_divergence",
 ]
 __all__ += ["sample_stats"]
-__all__ += ["true_error", "bayes_error", "linear_error", "ErrorRate"]
+__all__ += ["true_error", "bayes_error", "exact_error", "linear_error", "ErrorRate"]
 __all__ += ["bootstrap", "Bootstrap", "bootstrap_weights", "permutation_test", "PermutationTest"]

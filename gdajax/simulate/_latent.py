@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from gdajax._kernels.arithmetic import divide, sqrt
+from gdajax._kernels.arithmetic import divide, matmul, sqrt
 from gdajax.covariance import DiagonalFactor, Factor, FullFactor
 from gdajax.covariance.woodbury import WoodburyFactor
 from gdajax.models import Params, gaussian_fit, uncalibrated
@@ -53,3 +53,9 @@ class Latent(NamedTuple):
         """Rows whose outer products sum to each covariance."""
         own = None if self.sds is None else jax.vmap(jnp.diag)(self.sds)
         return jnp.concatenate([part for part in (self.loadings, own) if part is not None], 1)
+
+    def variances_along(self, slope: Float[Array, " d"]) -> Float[Array, " g"]:
+        """The variance of slopeᵀx."""
+        parts = [] if self.loadings is None else [matmul(self.loadings, slope)]
+        parts += [] if self.sds is None else [self.sds * slope[None]]
+        return (jnp.concatenate(parts, 1) ** 2).sum(1)

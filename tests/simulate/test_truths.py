@@ -58,7 +58,11 @@ def test_linear_error_is_exact_under_unequal_covariances(truth):
 
 
 def test_monte_carlo_errors_lie_within_their_standard_errors(truth):
-    least = bayes_error(KEY, truth, num_draws=600_000)
+    close(bayes_error(KEY, truth), [integral(lambda _, joint: joint.min(0)), 0], 1e-6)
+    # The same classes, as a model that has no exact error.
+    least = bayes_error(
+        KEY, gda.Mixture.of(truth, [[1], [1]], class_prior=PRIOR), num_draws=600_000
+    )
     close(least.value, integral(lambda _, joint: joint.min(0)), 4 * least.standard_error)
     assert 0 < least.standard_error < np.sqrt(least.value * (1 - least.value) / 600_000)
     counted = true_error(KEY, linear_rule(), lambda key, n: gda.sample(key, truth, n))

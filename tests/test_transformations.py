@@ -28,7 +28,9 @@ def test_the_table_has_every_public_function_and_model():
     assert {*CALLS, *OF_ANY_MODEL, *excused} == set(PUBLIC)
     names = (getattr(module, name) for module in MODULES for name in module.__all__)
     classes = {kind for kind in names if inspect.isclass(kind) and issubclass(kind, gda.Model)}
-    assert classes - {gda.Model} <= {type(model(name, np.float32(X))) for name in MODELS}
+    # A Linear has no density, so it is swept in the row of from_linear.
+    classes -= {gda.Model, gda.Linear}
+    assert classes <= {type(model(name, np.float32(X))) for name in MODELS}
 
 
 def check_transformations(function, differentiable=True, precise=True):

@@ -85,14 +85,15 @@ def _bartlett(noise: Array, squares: Array, freedom: Array) -> Float[Array, "k r
     return jnp.where(rows == columns, jnp.sqrt(squares)[:, :, None], above)
 
 
-def _draw(key: Array, truth: Params, freedom: Array, correlated: bool) -> tuple[Array, Array]:
-    """An N(0, Σ_k) vector for each class, and a Wishart matrix or else its diagonal.
+def _draw(key: Array, truth: Params, counts: Array, correlated: bool) -> tuple[Array, Array]:
+    """For each class, the error of its mean, and its covariance or else the diagonal of that.
 
     The sample of the r latent variables spans r directions among the rows. Along those, the
     columns' own noise is r normal rows. Across them, it is a Wishart with r fewer degrees of
     freedom, whose variances are independent of its correlations and are drawn without them.
     """
-    (num_classes, width), dtype = truth.offsets.shape, freedom.dtype
+    (num_classes, width), dtype = truth.offsets.shape, counts.dtype
+    freedom, scale = jnp.maximum(counts - 1, 0), inverse_sqrt(counts)[:, None]
     loadings, sds = Latent.of(truth.factor)
     rank, own = 0 if loadings is None else loadings.shape[1], 0 if sds is None else width
     normal_key, square_key, *correlation_keys = jax.random.split(key, 4)
@@ -107,16 +108,17 @@ def _draw(key: Array, truth: Params, freedom: Array, correlated: bool) -> tuple[
     if sds is not None:
         live = np.r_[np.arange(rank), -1].astype(dtype)[None] < freedom[:, None]
         rows += jnp.where(live[..., None], noise[..., rank:] * sds[:, None], 0)
-    rows, mean = rows[:, :rank], rows[:, rank]
+    # Dividing before the products keeps them in range, however many rows there are.
+    rows, mean = rows[:, :rank] * scale[:, None], rows[:, rank] * scale
     if sds is None:
         return mean, matmul(rows.mT, rows) if correlated else (rows**2).sum(1)
     if not correlated:
-        return mean, (rows**2).sum(1) + sds**2 * squares[:, rank:]
+        return mean, (rows**2).sum(1) + (sds * (scale * jnp.sqrt(squares[:, rank:]))) ** 2
     rest = freedom - rank
     pivots = chi_squared(correlation_keys[0], rest[:, None] - jnp.arange(width, dtype=dtype)[None])
     noise = normals(correlation_keys[1], (num_classes, width, width), dtype)
     triangle = _bartlett(noise, pivots, rest)
-    scales = sds * jnp.sqrt(divide(squares[:, rank:], (triangle**2).sum(1)))
+    scales = sds * scale * jnp.sqrt(divide(squares[:, rank:], (triangle**2).sum(1)))
     rows = jnp.concatenate([rows, triangle * scales[:, None]], 1)
     return mean, matmul(rows.mT, rows)
 
@@ -127,10 +129,10 @@ def _sample_stats(
 ) -> tuple[Stats, Faults]:
     count_parts = lax.stop_gradient(jnp.stack(parts))
     counts, finest = count_parts[0], "full" if structure_of(kind).correlated else "diagonal"
-    noise, scatter = _draw(key, truth, jnp.maximum(counts - 1, 0), finest == "full")
+    errors, products = _draw(key, truth, counts, finest == "full")
     filled = counts > 0
-    offsets = jnp.where(filled[:, None], truth.offsets + noise * inverse_sqrt(counts)[:, None], 0)
-    covariance = structure_of(finest).from_products(scatter).scaled(divide(1, counts))
+    offsets = jnp.where(filled[:, None], truth.offsets + errors, 0)
+    covariance = structure_of(finest).from_products(products)
     faults = Faults.of(
         {
             f"Every value of counts must be {CLASS_SIZE.words}.": ~CLASS_SIZE.holds(counts),

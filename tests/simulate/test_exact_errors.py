@@ -182,3 +182,12 @@ def test_what_has_no_exact_error_is_refused():
     three = gda.from_moments(np.eye(3), np.ones(3), covariance="spherical")
     with pytest.raises(ValueError, match="needs two classes"):
         exact_error(three, three)
+
+
+def test_the_units_of_the_columns_do_not_matter():
+    x, y = random_data(d=4, k=2)
+    errors = [
+        exact_error(gda.fit(own[:30], y[:30]), gda.fit(own, y))
+        for own in (x, x * [1e-6, 1, 1e9, 3])
+    ]
+    close(*errors, 1e-6)

@@ -31,8 +31,9 @@ from gdajax.fitting.regularizers import (
 from gdajax.fitting.stats import Stats, merge, merge_all, summarize
 from gdajax.kinds.base import Kind
 from gdajax.kinds.low_rank import LowRank
-from gdajax.models import Calibrated, Mixture, Model, Params
+from gdajax.models import Calibrated, Linear, Mixture, Model, Params
 from gdajax.models.construction import from_moments
+from gdajax.models.linear import from_linear
 from gdajax.models.student import Student
 from gdajax.scoring.decisions import conditional_risk, decide
 from gdajax.scoring.fisher import FisherBasis, fisher_basis, project, reduce_rank
@@ -63,7 +64,7 @@ __all__ += ["predict", "predict_proba", "decide", "conditional_risk", "responsib
 __all__ += ["sample", "sample_features", "impute"]
 __all__ += ["boundary", "Boundary", "ellipsoids", "Ellipsoids", "transform", "whiten"]
 __all__ += ["fisher_basis", "FisherBasis", "project", "reduce_rank"]
-__all__ += ["linear_weights", "LinearWeights", "haufe_patterns"]
+__all__ += ["from_linear", "Linear", "linear_weights", "LinearWeights", "haufe_patterns"]
 __all__ += ["FallbackWarning", "FewRowsWarning", "PrecisionWarning"]
 __all__ += ["CollapseWarning", "ConvergenceWarning", "FormatError"]
 __all__ += [

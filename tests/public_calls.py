@@ -137,6 +137,7 @@ CALLS = {
         gda.merge_all(jax.vmap(stats, (0, None))(jnp.stack([x, 2 * x]), y))
     ),
     gda.estimate: lambda x, y: moments(gda.estimate(stats(x, y))),
+    gda.from_linear: lambda x, y: gda.log_posterior(gda.from_linear(x[:3], x[3]), x),
     gda.from_moments: lambda x, y: (
         gda.from_moments(x[:3], jnp.eye(3) + x[0, 0] ** 2, shared=True).covariances
     ),
@@ -259,6 +260,13 @@ CALLS = {
     simulate.kl_divergence: lambda x, y: simulate.kl_divergence(qda(x)),
     simulate.true_error: lambda x, y: simulate.true_error(KEY, lda(x), qda(x), num_draws=20),
     simulate.bayes_error: lambda x, y: simulate.bayes_error(KEY, qda(x), num_draws=20),
+    simulate.exact_error: lambda x, y: simulate.exact_error(
+        *(
+            gda.from_moments(x[i : i + 2], np.eye(3)[None] + x[i : i + 2, :1, None] ** 2)
+            for i in (0, 2)
+        )
+    ),
+    simulate.sample_stats: lambda x, y: simulate.sample_stats(KEY, qda(x), y[:3] + 2).means,
     simulate.linear_error: lambda x, y: simulate.linear_error(
         *(gda.from_moments(x[i : i + 2], np.eye(3), shared=True) for i in (0, 2))
     ),

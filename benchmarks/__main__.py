@@ -22,6 +22,7 @@ MODULES = [
     "sparse",
     "estimator",
     "studies",
+    "curves",
     "selection",
     "kinds",
     "sparse_directions",

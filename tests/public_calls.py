@@ -302,6 +302,7 @@ NOT_ARRAY_FUNCTIONS = {
     "their result's shape depends on the data": {gda.select_mixture, select.best, bayes.compare},
     "they choose a structure": {select.rank_kinds},
     "they run on the host": {gda.save, gda.load, simulate.study, mcmc.to_arviz},
+    "they describe a study": {simulate.grid, simulate.of_stats, simulate.on_host},
     "they take no array": {gda.pytree, gda.static, streaming.empty, simulate.friedman_setting},
     "they run under NumPyro's handlers": {mcmc.gaussian_model, mcmc.mixture_model, mcmc.replay},
 }

@@ -86,26 +86,28 @@ def check_representable(sizes: Any, name: str, dtype: np.dtype[Any]) -> None:
         )
 
 
-def check_class_prior(class_prior: Data | None, num_classes: int) -> AnyArray | None:
+def check_class_prior(
+    class_prior: Data | None, num_classes: int, name: str = "class_prior"
+) -> AnyArray | None:
     """A given prior as an array, with its shape checked, and its values if they can be read."""
     if class_prior is None:
         return None
-    prior = as_array(by_class(class_prior, range(num_classes), "class_prior"), "class_prior")
+    prior = as_array(by_class(class_prior, range(num_classes), name), name)
     if prior.shape != (num_classes,):
-        raise ValueError(f"class_prior must have shape ({num_classes},), not {prior.shape}.")
+        raise ValueError(f"{name} must have shape ({num_classes},), not {prior.shape}.")
     if len(class_prior) != num_classes:
-        raise ValueError(f"class_prior has {len(class_prior)} entries for {num_classes} classes.")
+        raise ValueError(f"{name} has {len(class_prior)} entries for {num_classes} classes.")
     if on_host(prior):
         values = np.asarray(prior)
         if at := first_index(~((values >= 0) & np.isfinite(values))):
             raise ValueError(
-                f"class_prior must be finite and not negative; class {at[0]} has {values[at]}."
+                f"{name} must be finite and not negative; class {at[0]} has {values[at]}."
             )
         if not values.any():
-            raise ValueError("class_prior is zero for every class.")
+            raise ValueError(f"{name} is zero for every class.")
         prior = rescaled(prior)
         if prior.dtype.itemsize > float_type(prior).itemsize:
-            check_representable(prior, "class_prior", float_type(prior))
+            check_representable(prior, name, float_type(prior))
     return prior
 
 

@@ -26,6 +26,15 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
         return {}
 
 
+def required_positions(function: Callable[..., Any]) -> list[str]:
+    """The names of the parameters that a call must give, and can give by position."""
+    return [
+        p.name
+        for p in parameters_of(function).values()
+        if p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+
+
 def takes_weights(method: Method) -> bool:
     """Whether the function accepts the keyword `weights`."""
     parameters = parameters_of(method)
@@ -81,13 +90,18 @@ def _reads(program: Any, position: int) -> bool:
 
 
 def call(method: Method, key: Array, x: Data, y: Data, num_classes: int, **options: Any) -> Any:
+    """`call_on` rows and labels."""
+    return call_on(method, key, (x, y), num_classes, **options)
+
+
+def call_on(method: Method, key: Array, data: Any, num_classes: int, **options: Any) -> Any:
     """Call it with `key` if that is its first parameter, and with `num_classes` if it is unset."""
     parameters = parameters_of(method)
     wanted = parameters.get("num_classes")
     if wanted is not None and (wanted.default is None or wanted.default is wanted.empty):
         options["num_classes"] = num_classes
     keys = (key,) if next(iter(parameters), None) == "key" else ()
-    return method(*keys, x, y, **options)
+    return method(*keys, *data, **options)
 
 
 def model_and_info(result: Any) -> tuple[Model, Any]:

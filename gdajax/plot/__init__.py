@@ -8,8 +8,9 @@ from gdajax._base.checks import require
 
 require("matplotlib", "plot")
 
+from gdajax.plot._curves import learning_curves  # noqa: E402
 from gdajax.plot._fisher import projection  # noqa: E402
-from gdajax.plot._performance import learning_curves, reliability, tuning  # noqa: E402
+from gdajax.plot._performance import reliability, tuning  # noqa: E402
 from gdajax.plot._regions import boundaries, decision_regions, ellipses  # noqa: E402
 from gdajax.plot._style import colour, marker  # noqa: E402
 

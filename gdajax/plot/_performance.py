@@ -1,19 +1,17 @@
-"""How well classifiers do: calibration, tuning scores and learning curves."""
+"""How well classifiers do: calibration and tuning scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import NullLocator
 
 from gdajax import metrics
 from gdajax._base.arrays import Data
 from gdajax.plot._style import GREY, INK, add_legend, axes_or_new, colour, marker
 from gdajax.select import CentroidTuning, FriedmanTuning
-from gdajax.simulate import ErrorRate, Study
 
 # Beyond this many values on an axis, a heat map has no room for its numbers or for every tick.
 MOST_TICKS = 8
@@ -147,63 +145,4 @@ def tuning(
         _heat_map(ax, info, score_name, colorbar)
     else:
         _threshold_curve(ax, info, score_name)
-    return ax
-
-
-def learning_curves(
-    study: Study,
-    *,
-    ax: Axes | None = None,
-    metric: str = "error",
-    methods: Sequence[str] | None = None,
-    bayes_error: ErrorRate | float | None = None,
-    legend: bool = True,
-) -> Axes:
-    """Each method's mean against the training size, with bars of two Monte Carlo standard errors.
-
-    A hollow marker warns that some fits of that size failed, or fell back on shrinkage.
-
-    Args:
-        study: from `simulate.study`.
-        ax: the axes to draw on; by default those of a new figure.
-        metric: the name of one of the study's metrics.
-        methods: the names of those to draw. A method has the same colour in any selection.
-        bayes_error: a number, or the result of `simulate.bayes_error`, for a dashed line.
-        legend: whether to add one.
-
-    Example:
-        >>> errors, none = np.array([[[0.3, 0.4], [0.2, 0.2]]]), np.zeros((1, 2, 2), bool)
-        >>> study = Study(("qda",), (10, 100), {"error": errors}, failed=none, shrunk=none)
-        >>> learning_curves(study, bayes_error=0.15).get_ylabel()
-        'error rate'
-    """
-    if not isinstance(study, Study):
-        raise TypeError(f"Expected the Study from simulate.study, not {type(study).__name__}.")
-    shown = study.methods if methods is None else [methods] if isinstance(methods, str) else methods
-    if unknown := [name for name in shown if name not in study.methods]:
-        raise ValueError(f"The study has the methods {list(study.methods)}, not {unknown[0]!r}.")
-    order, sizes = np.argsort(study.sizes), np.sort(study.sizes)
-    means, errors = study.mean(metric)[:, order], study.standard_error(metric)[:, order]
-    troubled = (study.failed | study.shrunk).sum(-1)[:, order] > 0
-    numbers = [study.methods.index(name) for name in shown]
-
-    ax = axes_or_new(ax)
-    for i, name in zip(numbers, shown, strict=True):
-        style: dict[str, Any] = {"color": colour(i), "marker": marker(i), "markersize": 5}
-        ax.errorbar(sizes, means[i], 2 * errors[i], linestyle="none", color=colour(i), linewidth=1)
-        ax.plot(sizes, means[i], label=name, **style)
-        if (hollow := troubled[i]).any():
-            ax.plot(sizes[hollow], means[i, hollow], ls="none", mfc="white", gid="hollow", **style)
-    if bayes_error is not None:
-        floor = bayes_error.value if isinstance(bayes_error, ErrorRate) else bayes_error
-        ax.axhline(float(floor), color=INK, linestyle="--", linewidth=1, label="Bayes error")
-    if troubled[numbers].any():
-        ax.plot(
-            [], [], "o", color=INK, mfc="white", markersize=5, label="some fits failed or shrunk"
-        )
-    ax.set(xscale="log", xlabel="training rows", ylabel=METRIC_TITLES.get(metric, metric))
-    if len(sizes) <= MOST_TICKS:
-        ax.set_xticks(sizes, [f"{size:,}" for size in sizes])
-        ax.xaxis.set_minor_locator(NullLocator())
-    add_legend(ax, legend)
     return ax

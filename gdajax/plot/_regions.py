@@ -15,7 +15,7 @@ from matplotlib.patches import PathPatch, Polygon
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_count
 from gdajax.bayes.averaging import ensemble_of
-from gdajax.models import Model
+from gdajax.models import Linear, Model, uncalibrated
 from gdajax.plot._contours import borders, regions
 from gdajax.plot._outlines import Floats, Outline, outlines
 from gdajax.plot._plane import Grid, Plane, check_drawable, limits_around
@@ -132,7 +132,8 @@ def decision_regions(
     """
     plane = Plane.of(model, x, y, features, feature_names)
     classes = check_names(class_names, model.num_classes, "class")
-    drawn = [] if mass is None else outlines(model, plane.columns, mass)
+    linear = isinstance(uncalibrated(model), Linear)
+    drawn = [] if mass is None or linear else outlines(model, plane.columns, mass)
     grid = _grid(model, plane, drawn, limits, resolution)
     scores = _merits(model, grid, plane, loss, class_prior)
     actions = _action_names(action_names, scores.shape[-1], classes)

@@ -1,6 +1,6 @@
-"""Models and statistics in files: one versioned `.npz`, with no pickle."""
+"""Models, statistics and studies in files: one versioned `.npz`, with no pickle."""
 
+from gdajax._base.archives import VERSION, FormatError
 from gdajax.storage.files import load, save
-from gdajax.storage.schema import VERSION, FormatError
 
 __all__ = ["VERSION", "FormatError", "load", "save"]

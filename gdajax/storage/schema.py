@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from gdajax._base.archives import VERSION, FormatError, check_version
 from gdajax._base.origin import Origin
 from gdajax.bayes.posterior import Posterior
 from gdajax.bayes.priors import Conjugate, Jeffreys, Prior
@@ -28,8 +29,6 @@ from gdajax.models import Calibrated, Linear, Mixture, Model
 from gdajax.models.gaussian import Digits, Params
 from gdajax.models.sample import guessed_sample
 from gdajax.models.student import Student
-
-VERSION = 2
 
 # For each name in a file: its type, the fields that hold arrays or other parts, and its settings.
 TYPES: dict[str, tuple[type, str, str]] = {
@@ -90,10 +89,6 @@ MOVED: dict[str, dict[str, type]] = {
 _NAMES = {entry[0]: name for name, entry in TYPES.items()}
 
 
-class FormatError(ValueError):
-    """A file is damaged, is not gdajax's, or comes from a newer version."""
-
-
 def pack(model: Model | Stats) -> tuple[dict[str, Any], dict[str, Any]]:
     """The header and the named arrays of a model or `Stats`."""
     arrays: dict[str, Any] = {}
@@ -110,11 +105,7 @@ def pack(model: Model | Stats) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def unpack(header: dict[str, Any], arrays: Mapping[str, NDArray[Any]]) -> Any:
     """The inverse of `pack`, with NumPy leaves."""
-    if header["version"] > VERSION:
-        raise FormatError(
-            f"its format is version {header['version']}, and this gdajax reads up to {VERSION}. "
-            "Upgrade gdajax"
-        )
+    check_version(header)
     return decode(header["content"], arrays.__getitem__)
 
 

@@ -306,6 +306,20 @@ def test_learning_curves_show_means_errors_and_failures(ax):
     assert (curve.get_color(), floor.get_ydata()[0]) == (plot.colour(1), 0.05)
 
 
+def test_learning_curves_of_a_design_get_panels_or_line_styles(ax):
+    errors = np.random.default_rng(0).uniform(0.1, 0.5, (3, 1, 2, 8))
+    factors = {"gap": np.array([1.0, 2.0, 3.5])}
+    design = Study(("a",), (10, 30), {"error": errors}, errors > 1, errors > 1, factors)
+    panels = plot.learning_curves(design, bayes_error=[0.1, 0.2, 0.3]).figure.axes
+    assert [panel.get_title() for panel in panels] == ["gap = 1", "gap = 2", "gap = 3.5"]
+    curve, floor = panels[2].get_legend_handles_labels()[0]
+    close(curve.get_ydata(), errors[2, 0].mean(-1), 1e-12)
+    close(floor.get_ydata(), 0.3, 0)
+    curves, names = plot.learning_curves(design, ax=ax).get_legend_handles_labels()
+    assert names == ["a, gap = 1", "a, gap = 2", "a, gap = 3.5"]
+    close([curve.get_ydata() for curve in curves], errors[:, 0].mean(-1), 1e-12)
+
+
 def test_classes_differ_in_marker_as_well_as_colour():
     assert len({plot.colour(k) for k in range(8)}) == len({plot.marker(k) for k in range(8)}) == 8
     assert len({(plot.colour(k), plot.marker(k)) for k in range(72)}) == 72
@@ -366,3 +380,8 @@ import gdajax.plot
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.rstrip().endswith('pip install ".[plot]"')
+
+
+def test_a_linear_rule_has_regions_and_no_ellipses(ax):
+    plot.decision_regions(gda.from_linear([1.0, 0.0], 0.0), limits=[[-1, 1], [-1, 1]], ax=ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["class 0", "class 1"]

@@ -1,7 +1,7 @@
 """One function over very many inputs: in batches that stay in cache, and over devices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -19,14 +19,19 @@ LEAST_BATCHES = 8
 NARROW_BATCH = 16
 
 
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Those of a traced function, and of the functions inside it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from equations(inner)
+
+
 def largest_array(jaxpr: Any) -> int:
     """The elements in the largest array that a traced function makes."""
-    largest = 1
-    for equation in jaxpr.eqns:
-        sizes = [math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars]
-        inner = [p for p in jax.tree.leaves(equation.params) if hasattr(p, "eqns")]
-        largest = max(largest, *sizes, *map(largest_array, inner), 1)
-    return largest
+    results = (result for equation in equations(jaxpr) for result in equation.outvars)
+    return max([1, *(math.prod(getattr(result.aval, "shape", ())) for result in results)])
 
 
 def map_batches(function: Callable[..., T], items: tuple[Any, ...]) -> T:

@@ -1,11 +1,9 @@
 """Methods that run one data set at a time: scikit-learn's, and any that `jit` refuses."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
 from gdajax._base.checks import require
@@ -107,16 +105,9 @@ def _one(trial: Trial, sources: Any, item: Any, journal: Journal) -> Outcome:
     return Outcome(measured(trial.metrics, run), False, shrunk, False, unlogged)
 
 
-def each_on_host(
-    trial: Trial, sources: Any, items: Any, size: int, count: int, journal: Journal
-) -> Iterator[Outcome]:
-    """The outcomes for the first `count` of a batch of training data, test rows and keys."""
-    training, *others = jax.device_get(items)
-    if not isinstance(training, Stats):
-        training = tuple(array[:, :size] for array in training)
-    for at in range(count):
-        item = jax.tree.map(lambda leaf, at=at: leaf[at], (training, *others))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            outcome = _one(trial, sources, item, journal)
-        journal.pass_on(trial.name, caught or [])
-        yield outcome
+def try_on_host(trial: Trial, sources: Any, item: Any, journal: Journal) -> Outcome:
+    """Fit and measure. `item` is the training data, the test rows and the keys."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        outcome = _one(trial, sources, item, journal)
+    journal.pass_on(trial.name, caught or [])
+    return outcome

@@ -1,5 +1,6 @@
 """Traced functions of one replication, which share a compilation if they do the same work."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from jax.extend.core import Literal
 
 from gdajax._kernels.batches import batch_shardings, largest_array, over_devices
 from gdajax._kernels.platforms import quick_compilation
+from gdajax._kernels.workers import takes_turns, turns
 
 # The compiled programs that are kept for later studies.
 MOST_KEPT = 64
@@ -54,14 +56,19 @@ class Program:
         results = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), traced.out_info)
         return cls(_fingerprint(traced.jaxpr.jaxpr), traced.jaxpr, results)
 
-    def batched(self, fixed: Any, item: Any, size: int, devices: Sequence[Any]) -> "Batched":
-        """Start compiling it for `size` items a device, which have the shapes of `item`."""
+    def batched(
+        self, fixed: Any, item: Any, size: int, devices: Sequence[Any], long: bool
+    ) -> "Batched":
+        """Start compiling it for `size` items a device, which have the shapes of `item`.
+
+        If it is to run for `long`, it gets XLA's whole optimiser.
+        """
         shapes = (_shapes(tree) for tree in (self.closed.consts, fixed, item))
-        compiled = _compiled(self, *shapes, size, tuple(devices))
+        compiled = _compiled(self, *shapes, size, tuple(devices), long)
         whole = batch_shardings(devices)[0]
         constants, fixed = jax.device_put((list(self.closed.consts), fixed), whole)
         return Batched(
-            compiled, constants, jax.tree.leaves(fixed), jax.tree.structure(self.results)
+            *compiled, constants, jax.tree.leaves(fixed), jax.tree.structure(self.results)
         )
 
 
@@ -70,6 +77,7 @@ class Batched:
     """A program with its fixed arguments, as a function of a batch of items."""
 
     compiled: Future[Callable[..., Any]]
+    takes_turns: bool
     constants: list[Any]
     fixed: list[Any]
     structure: Any
@@ -77,6 +85,12 @@ class Batched:
     def __call__(self, items: Any) -> Any:
         results = self.compiled.result()((self.constants, self.fixed), jax.tree.leaves(items))
         return jax.tree.unflatten(self.structure, results)
+
+    def among_workers(self, items: Any) -> Any:
+        """The same call, finished, from one of several threads."""
+        self.compiled.result()
+        with turns if self.takes_turns else contextlib.nullcontext():
+            return jax.block_until_ready(self(items))
 
 
 @functools.lru_cache(MOST_KEPT)
@@ -94,8 +108,14 @@ def _shapes(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 @functools.lru_cache(MOST_KEPT)
 def _compiled(
-    program: Program, constants: Any, fixed: Any, item: Any, size: int, devices: tuple[Any, ...]
-) -> Future[Callable[..., Any]]:
+    program: Program,
+    constants: Any,
+    fixed: Any,
+    item: Any,
+    size: int,
+    devices: tuple[Any, ...],
+    long: bool,
+) -> tuple[Future[Callable[..., Any]], bool]:
     """XLA works in another thread, while this one goes on to the next program."""
     jaxpr = program.closed.jaxpr
     atoms = [*jaxpr.outvars, *(atom for step in jaxpr.eqns for atom in step.invars)]
@@ -116,5 +136,6 @@ def _compiled(
     jitted = jax.jit(
         over_devices(replications, devices), in_shardings=(whole, divided), out_shardings=divided
     )
-    lowered = jitted.lower((list(constants), list(fixed)), items)
-    return _compiler.submit(lowered.compile, quick_compilation())
+    traced = jitted.trace((list(constants), list(fixed)), items)
+    options = None if long else quick_compilation()
+    return _compiler.submit(traced.lower().compile, options), takes_turns(traced.jaxpr)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from gdajax._base.checks import check_memory
 from gdajax._base.chunks import running_ahead
 from gdajax._kernels.batches import batch_size_for
+from gdajax._kernels.workers import side_by_side, worker_count
 from gdajax.kinds import structure_of
-from gdajax.simulate._host import Journal, each_on_host
+from gdajax.simulate._host import Journal, try_on_host
 from gdajax.simulate._programs import Batched, Program, cost_of
 from gdajax.simulate.measures import Metric
 from gdajax.simulate.methods import Procedure
@@ -29,6 +30,8 @@ from gdajax.simulate.scenarios import Source
 
 # Sizes share a length while the filler cells of all their data sets cost less than a compilation.
 SPARE_CELLS = 2**26
+# From so many data sets on, quicker code makes up for a slower compiler.
+LONG_RUN = 50_000
 # Calls that may be queued while the host collects an earlier one.
 IN_FLIGHT = 4
 # A method that cannot be traced for some other cause than its use of values gets so many tries.
@@ -146,10 +149,10 @@ class Group:
         self._compiled: dict[Any, Batched] = {}
         for name, cause in doubts.items():
             if not _needs_values(cause):
-                self._try_on_host(name)
+                self._pilot(name)
             journal.moved_to_host(name, cause)
 
-    def _try_on_host(self, name: str) -> None:
+    def _pilot(self, name: str) -> None:
         """Raise if a method that could not be traced never works on real arrays either."""
         cell, numbers, found = (self.sizes[0], name), np.arange(PILOT), _blank(PILOT)
         try:
@@ -183,8 +186,12 @@ class Group:
         return Program.of(try_method, self._fixed(size), (own, data, test, keys), trial)
 
     def _batched(self, role: Any, program: Program, fixed: Any, item: Any) -> Batched:
+        usual = role not in self.usual or self.usual[role] == program
         if (role, program) not in self._compiled:
-            self._compiled[role, program] = program.batched(fixed, item, self.batch, self.devices)
+            long = self.design.replications * len(self.sizes) >= LONG_RUN and usual
+            self._compiled[role, program] = program.batched(
+                fixed, item, self.batch, self.devices, long
+            )
         return self._compiled[role, program]
 
     def prepare(self, methods: Mapping[Cell, Program | None]) -> tuple[Any, ...]:
@@ -206,17 +213,25 @@ class Group:
         A replication has the same place in the same batch on any devices.
         """
         by_size, draws, tests, keys_of = self.prepare(methods)
-        stride = self.batch * len(self.devices)
-        for start in range(0, len(numbers), stride):
+        stride, hosted = self.batch * len(self.devices), None in methods.values()
+
+        def batch(start: int, call: Callable[[Batched, Any], Any]) -> Iterator[Any]:
             own = numbers[start : start + stride]
-            keys = keys_of(np.pad(own, (0, stride - len(own)), "edge").astype(np.uint32))
-            test = tests and tests(keys.test)
+            keys = call(keys_of, np.pad(own, (0, stride - len(own)), "edge").astype(np.uint32))
+            test = tests and call(tests, keys.test)
             for size, functions in by_size.items():
-                data = draws[size](keys.training[self.sizes.index(size)])
+                data = call(draws[size], keys.training[self.sizes.index(size)])
                 items = data, data, test, (keys.fit, keys.metric)
-                outcomes = {name: method and method(items) for name, method in functions.items()}
-                kept = items[1:] if None in functions.values() else None
-                yield size, slice(start, start + len(own)), kept, outcomes
+                outcomes = {name: one and call(one, items) for name, one in functions.items()}
+                yield size, slice(start, start + len(own)), items[1:] if hosted else None, outcomes
+
+        starts, workers = range(0, len(numbers), stride), worker_count(self.devices)
+        # XLA itself shares the work on a data set that fills a batch.
+        if hosted or workers == 1 or self.batch == 1:
+            calls = (one for start in starts for one in batch(start, Batched.__call__))
+            return running_ahead(calls, IN_FLIGHT)
+        done = side_by_side(lambda start: [*batch(start, Batched.among_workers)], starts, workers)
+        return itertools.chain.from_iterable(done)
 
     def _fill(
         self,
@@ -227,30 +242,28 @@ class Group:
         advance: Callable[[int], Any],
     ) -> None:
         """Run these replications, and write those that are still lacking at these places."""
-        for size, span, items, outcomes in running_ahead(self._calls(methods, numbers), IN_FLIGHT):
+        for size, span, items, outcomes in self._calls(methods, numbers):
             at = places[span]
             for name, outcome in outcomes.items():
                 whole = found[size, name]
-                if outcome is not None:
+                if outcome is None:
+                    for place, one in zip(at, self._on_host(name, size, items), strict=False):
+                        _write(whole, place, one)
+                else:
                     wanted = np.flatnonzero(whole.lacking[at])
-                    _write(
-                        whole,
-                        at[wanted],
-                        jax.tree.map(lambda a, w=wanted: np.asarray(a)[w], outcome),
-                    )
-                    continue
-                data, test, keys = items
-                test = test and tuple(np.asarray(a)[:, : self.design.test_size] for a in test)
-                arguments = (
-                    self._trial(name, postpones=False),
-                    self.design.sources,
-                    (data, test, keys),
-                )
-                for place, one in zip(
-                    at, each_on_host(*arguments, size, len(at), self.journal), strict=True
-                ):
-                    _write(whole, place, one)
+                    part = jax.tree.map(lambda leaf, own=wanted: np.asarray(leaf)[own], outcome)
+                    _write(whole, at[wanted], part)
             advance(int((~np.any([found[size, name].lacking[at] for name in outcomes], 0)).sum()))
+
+    def _on_host(self, name: str, size: int, items: Any) -> Iterator[Outcome]:
+        """The outcomes of a batch, as they are asked for. Any fillers are cut from the rows."""
+        data, test, keys = jax.device_get(items)
+        data = tuple(array[:, :size] for array in data) if self.of_rows else data
+        test = test and tuple(array[:, : self.design.test_size] for array in test)
+        trial = self._trial(name, postpones=False)
+        for at in itertools.count():
+            item = jax.tree.map(lambda leaf, at=at: leaf[at], (data, test, keys))
+            yield try_on_host(trial, self.design.sources, item, self.journal)
 
     def outcomes(self, numbers: NDArray[Any], advance: Callable[[int], Any]) -> dict[Cell, Outcome]:
         """Every method at every size, first without rare paths, and then with them where needed."""

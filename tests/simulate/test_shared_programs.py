@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gdajax as gda
+from gdajax._kernels.workers import takes_turns
 from gdajax.select import tune_friedman
 from gdajax.simulate import FailedFitWarning, bootstrap, random_model, study
 from gdajax.simulate._schedule import SPARE_CELLS, size_groups
@@ -112,3 +113,21 @@ def test_a_resample_that_needs_a_repair_gets_it():
     eager, traced = resample(KEY).draws, jax.jit(resample)(KEY).draws
     assert 0 < (eager > 0).sum() < 40
     close(eager, traced, 1e-6)
+
+
+def test_only_large_batches_of_lapack_calls_take_turns():
+    def turns(function, *shape):
+        return takes_turns(jax.make_jaxpr(jax.jit(function))(np.zeros(shape, np.float32)))
+
+    assert turns(jax.numpy.linalg.eigh, 100, 30, 30)
+    assert not turns(jax.numpy.linalg.eigh, 300, 300) and not turns(jax.numpy.linalg.eigh, 4, 5, 5)
+    assert not turns(lambda a: a @ a, 100, 30, 30)
+
+
+def test_threads_keep_the_float_type_and_the_order(x64):
+    truth = gda.from_moments([[0.0], [2.0]], [1.0, 2.0], covariance="spherical")
+    threaded, alone = (
+        study(KEY, truth, {"nb": NAIVE_BAYES}, sizes=30, batch_size=size, **OPTIONS)
+        for size in (2, 1)
+    )
+    close(threaded.values["brier"], alone.values["brier"], 1e-12)

@@ -111,11 +111,8 @@ def _scores(rows: Rows, codes: tuple[str, ...]) -> dict[str, NDArray[Any]]:
         warnings.simplefilter("ignore", PrecisionWarning)
         fits = dict(zip(tried, _fits(rows, tried), strict=True))
     first = fits[tried[0]]
-    counts, width = (
-        np.asarray(first.counts, float),
-        int(np.asarray(first.factor.support.mask).sum()),
-    )
-    present = counts > 0
+    counts, mask = np.asarray(first.counts, float), np.asarray(first.factor.support.mask)
+    present, width = counts > 0, int(mask.sum())
     counts, classes = counts[present], present.sum()
 
     def log_likelihood(params: Params | None) -> float:

@@ -116,18 +116,15 @@ class Group:
         self.design, self.sizes, self.journal, length = design, sizes, journal, sizes[0]
         self.seeds = jax.random.key_data(design.key), np.array(sizes, np.uint32)
         self.keys = Draw(Program.of(draw_keys, self.seeds, NUMBER), self.seeds)
-        self.of_rows, (training, test), count = (
-            not _draws_stats(design),
-            design.sources,
-            design.test_size,
-        )
+        self.of_rows = not _draws_stats(design)
+        (training, test), count = design.sources, design.test_size
         self.draws = {
             size: _rows(design, training, size, length) if self.of_rows else _stats(design, size)
             for size in sizes
         }
-        serves = (
-            self.of_rows and test.keeps_first_draws(design.key) and count <= length <= 2 * count
-        )
+        # Test rows of the same length can share the training rows' program.
+        serves = self.of_rows and count <= length <= 2 * count
+        serves &= test.keeps_first_draws(design.key)
         self.test = _rows(design, test, count, length if serves else count) if count else None
 
         self.usual: dict[Cell, Program | None] = {}
@@ -178,17 +175,16 @@ class Group:
 
     def _method(self, size: int, name: str, *, postpones: bool) -> Program:
         data, _, test, keys = self._item(size)
-        own, test = (
-            _first(data, size) if self.of_rows else data,
-            test and _first(test, self.design.test_size),
-        )
+        own = _first(data, size) if self.of_rows else data
+        test = test and _first(test, self.design.test_size)
         trial = self._trial(name, postpones=postpones)
         return Program.of(try_method, self._fixed(size), (own, data, test, keys), trial)
 
     def _batched(self, role: Any, program: Program, fixed: Any, item: Any) -> Batched:
-        usual = role not in self.usual or self.usual[role] == program
+        """`role` is a method's cell, or names a draw. A rare path never has a long run."""
         if (role, program) not in self._compiled:
-            long = self.design.replications * len(self.sizes) >= LONG_RUN and usual
+            long = self.design.replications * len(self.sizes) >= LONG_RUN
+            long &= self.usual.get(role, program) == program
             self._compiled[role, program] = program.batched(
                 fixed, item, self.batch, self.devices, long
             )

@@ -243,11 +243,8 @@ def _gathered(
         found = {c: one for group in groups for c, one in group.outcomes(numbers, advance).items()}
         outcomes += [found[size, name] for name in design.methods for size in design.sizes]
     shape = *[len(settings)] * bool(factors), len(design.methods), len(design.sizes), len(numbers)
-    given, unknown = (
-        {name for one in outcomes for name in one.values},
-        np.full(shape[-1], np.nan, np.float32),
-    )
-    metrics = dict(design.metrics)
+    given = {name for one in outcomes for name in one.values}
+    metrics, unknown = dict(design.metrics), np.full(len(numbers), np.nan, np.float32)
     parts = (name + ending for name in metrics for ending in ESTIMATE_PARTS)
     values = {
         name: np.reshape([one.values.get(name, unknown) for one in outcomes], shape)

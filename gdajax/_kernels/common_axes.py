@@ -154,9 +154,10 @@ def _by_implicit_rule(matrices: Array, goal: Goal) -> Array:
         return found
 
     def solve(hessian: Callable[[Array], Array], changes: Array) -> Array:
-        # The damping holds still the axes that any turn would serve as well.
+        # The damping holds still the axes that any turn would serve as well. The matrix is not
+        # declared symmetric, since its own derivative is not.
         found = lax.custom_linear_solve(
-            lambda angles: hessian(angles) + least * angles, changes, by_gradients, symmetric=True
+            lambda angles: hessian(angles) + least * angles, changes, by_gradients, by_gradients
         )
         return antisymmetric(found)
 

@@ -52,6 +52,7 @@ class Design(NamedTuple):
     metrics: tuple[tuple[str, Metric], ...]
     sizes: tuple[int, ...]
     replications: int
+    """The number that batches and programs are planned for."""
     test_size: int
     num_classes: int
     batch_size: int | None

@@ -27,6 +27,8 @@ from gdajax.simulate.scenarios import Scenario, Source, sides_of
 from gdajax.simulate.sources import draw, split_truth
 
 LARGEST_SIZE = 2**31 - 1
+# A study that may stop early has batches for at most so many replications, as its rounds are short.
+PLANNED_WITH_TARGET = 1024
 
 
 class FailedFitWarning(UserWarning):
@@ -117,11 +119,12 @@ def study(
     )
     targets, done = _targets(standard_error, chosen), _earlier(resume, checkpoint)
 
+    planned = min(count, PLANNED_WITH_TARGET) if targets else count
     key, journal, settings = _own_key(key), Journal(), []
     for sides in map(sides_of, truths):
         classes = _class_count(key, sides, num_classes)
         sources = Source.of(sides[0], classes), Source.of(sides[1], classes)
-        work = tuple(chosen.items()), lengths, count, test_size, classes, given, devices
+        work = tuple(chosen.items()), lengths, planned, test_size, classes, given, devices
         settings.append(groups_of(Design(key, sources, procedures, *work), journal))
     recipe = {"key": np.asarray(jax.random.key_data(key)).tolist(), "test size": test_size}
     recipe["metrics"] = list(chosen)

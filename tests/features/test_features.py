@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import linalg, stats
+from sklearn.feature_selection import SelectKBest
 
 import gdajax as gda
 from experiments.sparse_directions import sparse_data
@@ -212,3 +213,9 @@ def test_removals_keep_their_digits_on_spectra_in_float32():
     within, total = (linalg.svdvals(chosen - centre) for centre in (means[y], chosen.mean(0)))
     assert not result.entered.all()
     close(result.wilks_lambda[-1], np.prod(within / total) ** 2, 0, rtol=1e-2)
+
+
+def test_a_ranking_serves_as_scikit_learns_score_function():
+    x, y = X, Y
+    chosen = SelectKBest(gda.select.rank_features, k=2).fit(x, y).get_support()
+    assert np.array_equal(chosen, gda.select.rank_features(x, y, max_features=2).selected)

@@ -1,14 +1,17 @@
 """A score for each column: F, or t scores that allow for the correlations."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from gdajax._base.arrays import Data
 from gdajax._base.checks import SHARE, check_count, check_flag
 from gdajax._base.faults import Faults
 from gdajax._base.programs import SMALL_WITHOUT_ROWS, jit_with
+from gdajax._base.pytree import pytree
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, inverse_sqrt, matmul, sqrt, weighted_sum
 from gdajax._kernels.spectral import eigenpairs
@@ -24,8 +27,12 @@ from gdajax.fitting.step import Evidence
 LOST_STEPS = 16
 
 
-class Ranking(NamedTuple):
-    """The columns by merit. A constant column has the score 0 and the p-value 1."""
+@pytree
+class Ranking:
+    """The columns by merit. A constant column has the score 0 and the p-value 1.
+
+    NumPy reads it as its `scores`, so `rank_features` can be scikit-learn's `score_func`.
+    """
 
     features: Int[Array, " m"]
     """Column numbers, the best first: all of them, or `max_features`."""
@@ -43,6 +50,9 @@ class Ranking(NamedTuple):
     """The γ of the decorrelation; 1 if there was none."""
     failed: Bool[Array, ""]
     """Whether the input was bad under a transformation. No column is then selected."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.array(self.scores, dtype, copy=copy)
 
 
 def rank_features(
@@ -153,6 +163,5 @@ def _rank(evidence: Evidence, share: Array | None, count: int) -> tuple[Ranking,
     p_values = ScaledF(*(jnp.full_like(f, value) for value in (1, between, within))).tail(f)
     faults = Faults.of(flags)
     ranking = faults.spoil(Ranking(features, selected, scores, t, f, p_values, share, faults.any()))
-    return ranking._replace(
-        features=jnp.where(faults.any(), -1, features), failed=faults.any()
-    ), faults
+    features = jnp.where(faults.any(), -1, features)
+    return replace(ranking, features=features, failed=faults.any()), faults

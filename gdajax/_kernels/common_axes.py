@@ -144,8 +144,15 @@ def _by_implicit_rule(matrices: Array, goal: Goal) -> Array:
     def antisymmetric(angles: Array) -> Array:
         return (angles - angles.T) / 2
 
+    def exponential(angles: Array) -> Array:
+        # The angles are 0, so a few terms of the series give as many derivatives exactly.
+        total = identity = jnp.eye(len(angles), dtype=angles.dtype)
+        for order in 4, 3, 2, 1:
+            total = identity + matmul(angles, total) / order
+        return total
+
     def slopes(angles: Array) -> Array:
-        return goal.slopes(_turned(matrices, _rotation(antisymmetric(angles))))[0]
+        return goal.slopes(_turned(matrices, exponential(antisymmetric(angles))))[0]
 
     scales, least = lax.stop_gradient(goal.slopes(matrices)[1]), settled_within(matrices)
 
@@ -162,7 +169,7 @@ def _by_implicit_rule(matrices: Array, goal: Goal) -> Array:
         return antisymmetric(found)
 
     angles = lax.custom_root(slopes, jnp.zeros_like(matrices[0]), lambda _, zeros: zeros, solve)
-    return _rotation(angles)
+    return exponential(angles)
 
 
 following_minimum = with_derivative(_identity, _by_implicit_rule)

@@ -19,7 +19,7 @@ from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import divide, entry, matmul, select, weighted_sum, with_gradient_of
 from gdajax._kernels.cholesky import inverse_cholesky, least_variance
 from gdajax._kernels.common_axes import Goal, following_minimum, nearest_minimum, settled_within
-from gdajax._kernels.control import branch
+from gdajax._kernels.control import branch, waiting_for
 from gdajax._kernels.devices import varying_like
 from gdajax._kernels.roots import triangular_root
 from gdajax._kernels.spectral import graded_axes
@@ -302,6 +302,9 @@ class Ties:
             own = with_rounding(given, rounding)
             shares = jnp.where(shares.sum() > 0, divide(shares, shares.sum()), 1 / len(shares))
             factor, inflation = own.factor(support)
+            shares = waiting_for(
+                inflation, shares
+            )  # The pooled factor must not be taken meanwhile.
             group = _Group(own, shares, support, letters, factor, own.is_singular(inflation), axes)
             built, failed, axes = lax.switch(choice, self.methods, varying_like(group, shares))
             return jax.vmap(select)(failed, given, with_rounding(built, None)), axes

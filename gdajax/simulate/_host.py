@@ -95,7 +95,8 @@ def _one(trial: Trial, sources: Any, item: Any, journal: Journal) -> Outcome:
         journal.errors.setdefault(trial.name, error)
         return Outcome({}, True, False, False, False)
     if trial.method.reads == "estimator":
-        failed, shrunk = False, troubles(_inner_model(fitted.model), np.zeros(0))[1]
+        scores = fitted.log_p if hasattr(fitted.model, "predict_proba") else np.zeros(0)
+        failed, shrunk = troubles(_inner_model(fitted.model), scores)
     else:
         fitted, unlogged = read_result(trial, result, test, sources[1].missing is not None)
         failed, shrunk = troubles(fitted.model, fitted.log_p)

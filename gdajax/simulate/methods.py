@@ -30,7 +30,7 @@ class Procedure:
         if not callable(method):
             raise TypeError(f"{name!r} must be a function or a classifier, not {method!r}.")
         data = [n for n in required_positions(method) if n not in ("key", "num_classes")]
-        if len(data) == 1:
+        if len(data) == 1 and "y" not in parameters_of(method):
             return cls(method, "stats")
         tests = len(data) == 3 or "x_test" in parameters_of(method)
         return cls(method, "test rows" if tests else "rows")

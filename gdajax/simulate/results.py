@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gdajax._base.frames import format_table
 
 Columns = dict[str, NDArray[Any]]
-LABEL_COLUMNS = ("method", "size", "replication", "replications", "failed", "shrunk", "pairs")
+LABEL_COLUMNS = ("method", "size", "replication", "replications", "failed", "shrunk")
 
 
 def _mean_and_error(values: NDArray[Any], counted: NDArray[np.bool_]) -> tuple[Any, Any]:

@@ -172,6 +172,11 @@ def _procedures(
     return procedures
 
 
+def _measures_of(metrics: Mapping[str, Metric]) -> set[str]:
+    """Every name that the results of these metrics could have."""
+    return {name + ending for name in metrics for ending in (*ESTIMATE_PARTS, "_rmse")}
+
+
 def _check_names(metrics: Mapping[str, Metric], factors: Columns) -> None:
     taken = {*LABEL_COLUMNS, *(f"{name}_se" for name in metrics)}
     for word, names in ("metric", metrics), ("factor", factors):
@@ -179,7 +184,7 @@ def _check_names(metrics: Mapping[str, Metric], factors: Columns) -> None:
             raise ValueError(
                 f"A {word} cannot be named {clashes[0]!r}, which is a column of the table."
             )
-        taken |= {name + ending for name in metrics for ending in (*ESTIMATE_PARTS, "_rmse")}
+        taken |= {"pairs", *_measures_of(metrics)}
 
 
 def _checked_sizes(sizes: Any) -> tuple[int, ...]:
@@ -197,8 +202,7 @@ def _checked_sizes(sizes: Any) -> tuple[int, ...]:
 
 def _targets(given: Any, metrics: Mapping[str, Metric]) -> dict[str, float]:
     wanted = {} if given is None else given if isinstance(given, Mapping) else {"error": given}
-    known = {name + ending for name in metrics for ending in (*ESTIMATE_PARTS, "_rmse")}
-    if unknown := [name for name in wanted if name not in known]:
+    if unknown := [name for name in wanted if name not in _measures_of(metrics)]:
         raise ValueError(
             f"standard_error names {unknown[0]!r}, which is not among {list(metrics)}."
         )

@@ -11,6 +11,7 @@ from scipy import stats
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import RidgeClassifier
+from sklearn.naive_bayes import GaussianNB
 
 import gdajax as gda
 from gdajax.simulate import (
@@ -77,6 +78,20 @@ def test_failures_and_warnings_on_the_host_do_not_end_the_study():
     close(result.mean("log_loss")[0], np.log(2), 1e-6)
     # A classifier without probabilities has an error rate and no more.
     assert result.mean()[1].max() < 0.35 and np.isnan(result.mean("brier")[1]).all()
+
+
+def test_a_classifier_with_nan_probabilities_has_failed():
+    lone = OPTIONS | {"sizes": 2, "replications": 3}
+    with warnings.catch_warnings(action="ignore"):
+        result = study(
+            KEY, Scenario(TRUTH, class_shares=[1, 1]), {"nb": GaussianNB(var_smoothing=0)}, **lone
+        )
+    assert result.failed.all()
+
+
+def test_a_method_whose_labels_are_optional_is_given_rows():
+    result = study(KEY, TRUTH, {"optional": lambda x, y=None: LDA(x, y), "plain": LDA}, **OPTIONS)
+    close(*result.values["error"], 0)
 
 
 def test_random_classifiers_are_seeded_by_the_key_and_absent_classes_have_no_chance():

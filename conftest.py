@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import jax
-import jaxtyping
 import pytest
 
 from tests import shapes
@@ -16,10 +15,9 @@ from tests import shapes
 if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
     flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
     flags.append("--xla_llvm_disable_expensive_passes=true")
+    flags.append("--xla_backend_extra_options=xla_cpu_disable_tiled_emitter")
     if find_spec("jax_plugins"):  # A GPU's compiler needs its optimiser.
         flags = ["--xla_gpu_autotune_level=0"]
-    elif jax.__version_info__ < (0, 11):
-        flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share any GPU.
@@ -29,7 +27,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000)  # Tracing makes very many small objects.
 
 # The shapes in the annotations are checked at each call, which under jit means each trace.
-jaxtyping.install_import_hook("gdajax", f"{shapes.__name__}.check")
+shapes.check_imports_of("gdajax")
 
 
 def pytest_configure(config):

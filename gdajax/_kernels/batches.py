@@ -59,7 +59,7 @@ def batch_size_for(cost: int, count: int, device: Any) -> int:
 def batch_shardings(devices: Sequence[Any]) -> tuple[Any, Any]:
     """The places of what all items share, and of the items, for `over_devices`."""
     if len(devices) == 1:
-        return (jax.sharding.SingleDeviceSharding(devices[0]),) * 2
+        return (jax.sharding.make_single_device_sharding(devices[0]),) * 2
     mesh = Mesh(np.array(devices), ("batch",))
     return jax.NamedSharding(mesh, PartitionSpec()), jax.NamedSharding(mesh, PartitionSpec("batch"))
 

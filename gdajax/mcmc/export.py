@@ -54,7 +54,7 @@ def _pointwise(ensemble: Ensemble, x: Array, labels: Array, conditional: bool) -
 def to_arviz(
     draws: Any, info: Info | None = None, *, x: Data | None = None, y: Data | None = None
 ) -> Any:
-    """The draws as ArviZ's `InferenceData` (0.23) or `DataTree` (1.x).
+    """The draws as a `DataTree` for ArviZ.
 
     Args:
         draws: from `mcmc.sample`, `mcmc.sample_mixture` or, as one chain, `bayes.sample`.
@@ -102,6 +102,4 @@ def to_arviz(
     labels = {"coords": {"feature": names, "other_feature": names}, "dims": dims}
     groups = jax.device_get(groups)
     # Version 0.23 would take the newer form without complaint, and build something else.
-    if arviz.__version__.startswith("0."):
-        return arviz.from_dict(**groups, **labels)
     return arviz.from_dict(groups, **labels)

@@ -15,6 +15,7 @@ MODULES = [
     "cold",
     "grid",
     "gpu",
+    "gpu_jobs",
     "shapes",
     "functions",
     "small",
@@ -46,8 +47,8 @@ beside them. Timed results are checked against the peer's. The machine is shared
 can move by half between runs.
 [What limits the speed](speed.md) explains the slowest rows.
 
-[The GPU's table](#on-a-gpu) names its own machine, and is rewritten only where there is a GPU. The
-rest was measured on {cores} cores of {processor}: Python {python}, {versions}.
+Each part ends with the machine and the versions that it was measured on. The GPU's tables are
+rewritten only where there is a GPU.
 
 ![Gains over scikit-learn on the grid](figures/benchmarks.png)
 """
@@ -59,31 +60,30 @@ def processor():
     return names[0] if names else platform.processor()
 
 
+def setting():
+    versions = ", ".join(
+        f"{name} {version(name)}" for name in ("jax", "numpy", "scikit-learn", "numpyro")
+    )
+    machine = f"{os.cpu_count()} cores of {processor()}"
+    return f"\nMeasured on {machine}: Python {platform.python_version()}, {versions}.\n"
+
+
 def main(names):
     page = DOCS / "benchmarks.md"
     parts = re.split(r"\n<!-- (\w+) -->\n", page.read_text() if page.exists() else "")
     sections = dict(zip(parts[1::2], parts[2::2], strict=True))
-    packages = "jax", "numpy", "scikit-learn", "numpyro"
-    header = HEADER.format(
-        cores=os.cpu_count(),
-        processor=processor(),
-        python=platform.python_version(),
-        versions=", ".join(f"{package} {version(package)}" for package in packages),
-    )
-    if names == ["gpu"]:
-        header = parts[0]
     for name in names:
-        os.environ["JAX_PLATFORMS"] = "" if name == "gpu" else "cpu"
+        os.environ["JAX_PLATFORMS"] = "" if name.startswith("gpu") else "cpu"
         tables = in_new_process(importlib.import_module(f"benchmarks.{name}").run)
         if not tables:
             print(f"Skipped {name}, which this machine cannot run.")
             continue
-        sections[name] = "\n".join(table.markdown() for table in tables)
+        sections[name] = "\n".join(table.markdown() for table in tables) + setting()
         print(sections[name], flush=True)
         if name == "grid":
             draw_gains(tables[0], DOCS / "figures" / "benchmarks.png")
         body = [f"\n<!-- {part} -->\n{sections[part]}" for part in MODULES if part in sections]
-        page.write_text(header + "".join(body))
+        page.write_text(HEADER + "".join(body))
 
 
 if __name__ == "__main__":

@@ -250,10 +250,14 @@ ROWS = [
 
 
 def first_and_second(name):
+    return twice(JOBS[name])
+
+
+def twice(make_job):
     """The seconds that a job takes the first time and the second, and its result."""
     warnings.simplefilter("ignore")
     jax.jit(lambda value: value + 1)(0).block_until_ready()
-    job, times = JOBS[name](), []
+    job, times = make_job(), []
     for _ in range(2):
         start = time.perf_counter()
         result = jax.block_until_ready(job())

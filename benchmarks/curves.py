@@ -18,14 +18,15 @@ def the_truth():
     return random_model(jax.random.key(0), num_classes=2, num_features=FEATURES, separation=2.0)
 
 
-def ours(test_size):
-    def curve():
-        methods = {"LDA": of_stats(shared=True), "QDA": of_stats()}
-        options = {"sizes": SIZES, "replications": REPLICATIONS, "test_size": test_size}
-        return study(jax.random.key(1), the_truth(), methods, progress=False, **options)
+def curve(test_size):
+    methods = {"LDA": of_stats(shared=True), "QDA": of_stats()}
+    options = {"sizes": SIZES, "replications": REPLICATIONS, "test_size": test_size}
+    return study(jax.random.key(1), the_truth(), methods, progress=False, **options)
 
+
+def ours(test_size):
     jax.block_until_ready(jax.device_put(0))
-    seconds, first, result = measure(curve, runs=2, budget=60)
+    seconds, first, result = measure(curve, test_size, runs=2, budget=60)
     return seconds, first, result.mean()
 
 

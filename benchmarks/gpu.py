@@ -22,6 +22,7 @@ CASES = [
     (LDA, 1_280_000, 10**5, 1024, 1000),
     (NAIVE_BAYES, 10**7, 10**7, 64, 10),
 ]
+DOUBLE_CASES = [(QDA, 4 * 10**6, 10**6, 64, 10), (LDA, 4 * 10**6, 4 * 10**6, 64, 10)]
 DATA_SETS, PEER_BATCHES = 10**6, 10
 AGREEMENT = 5e-4
 LARGEST_PEER_ARRAY = 3e10
@@ -72,9 +73,10 @@ def large_rows(pytorch, family, n, num_scored, d, k):
     require_close(found[2], wanted, AGREEMENT, f"{family.name} {x.shape}")
     errors = [np.abs(posterior - wanted).max() for posterior in found]
     errors = [f"{errors[2]:.0e}", f"{errors[0]:.0e}, {errors[1]:.0e}"]
+    name = family.name + (" in float64" if x.dtype == np.float64 else "")
     return [
-        row(f"fit {family.name}", f"{n:,} × {d}, K={k:,}", fits, ["", ""]),
-        row(f"score {family.name}", f"{num_scored:,} × {d}, K={k:,}", scores, errors),
+        row(f"fit {name}", f"{n:,} × {d}, K={k:,}", fits, ["", ""]),
+        row(f"score {name}", f"{num_scored:,} × {d}, K={k:,}", scores, errors),
     ]
 
 
@@ -103,9 +105,11 @@ def run():
     from benchmarks import pytorch
 
     rows = [line for case in CASES for line in large_rows(pytorch, *case)]
+    with jax.enable_x64(True):
+        rows += [line for case in DOUBLE_CASES for line in large_rows(pytorch, *case)]
     method = (
-        f"Measured on one {jax.devices()[0].device_kind}, with jax {jax.__version__} and PyTorch "
-        f"{pytorch.VERSION}, from float32 device arrays. Eager calls of `fit` and `log_posterior`, "
+        f"Measured on one {jax.devices()[0].device_kind}, with PyTorch {pytorch.VERSION}, from "
+        "device arrays, in float32 unless stated. Eager calls of `fit` and `log_posterior`, "
         "with all their checks, against `benchmarks/obvious.py` and `benchmarks/pytorch.py`, both "
         "with TF32 off. Obvious JAX fits QDA's 100 classes in turns, and both peers take the small "
         f"data sets in {PEER_BATCHES} batches, to stay in memory. An error is the largest in a "

@@ -10,14 +10,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import IO, Any
 
 import numpy as np
 
-T = TypeVar("T")
-Unpack: TypeAlias = Callable[[dict[str, Any], Mapping[str, Any]], T]
+type Unpack[T] = Callable[[dict[str, Any], Mapping[str, Any]], T]
 VERSION = 2
-File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+type File = str | os.PathLike[str] | IO[bytes]
 
 HEADER = "gdajax"
 """The entry that holds the JSON header, as UTF-8 bytes."""
@@ -81,7 +80,7 @@ def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         draft.unlink(missing_ok=True)
 
 
-def read_archive(path: File, unpack: Unpack[T]) -> T:
+def read_archive[T](path: File, unpack: Unpack[T]) -> T:
     """`unpack(header, arrays)` of a file. Whatever is wrong with it is a `FormatError`."""
     if isinstance(path, str | os.PathLike):
         with open(path, "rb") as file:
@@ -103,7 +102,7 @@ def _check_archive(archive: zipfile.ZipFile, position: int) -> None:
         raise FormatError("it holds more than one archive. Save each model to a file of its own")
 
 
-def _read(file: IO[bytes], name: str, unpack: Unpack[T]) -> T:
+def _read[T](file: IO[bytes], name: str, unpack: Unpack[T]) -> T:
     position, start = file.tell(), file.read(len(ZIP_START))
     file.seek(position)
     try:

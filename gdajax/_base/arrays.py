@@ -1,7 +1,7 @@
 """Users' arrays as they come: lists, dataframes, NumPy and JAX arrays of any numeric type."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn, TypeAlias, cast
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from gdajax._base.frames import Names, axis_labels, column_names, describe_colum
 from gdajax._base.programs import is_traced
 from gdajax._base.sparse import Sparse, is_sparse, refuse_sparse
 
-Data: TypeAlias = Any
+type Data = Any
 """Anything that `numpy.asarray` takes, or a JAX array."""
-AnyArray: TypeAlias = Array | NDArray[Any]
+type AnyArray = Array | NDArray[Any]
 
 # How pandas, Polars and Arrow begin the names of their column types that are not numbers.
 _NOT_NUMBERS = ("categor", "dictionary", "enum", "str", "large_str", "date", "timestamp")

@@ -1,7 +1,7 @@
 """Host arrays on their way through the device, a chunk of rows at a time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 from gdajax._base.arrays import detached, is_read_late
 from gdajax._base.programs import is_traced
 from gdajax._kernels.platforms import transfer_bytes
-
-T = TypeVar("T")
 
 # Up to this many bytes, a copy costs less than waiting for the device.
 COPIED_BYTES = 2**18
@@ -33,7 +31,7 @@ def spans(total: int, size: int) -> Iterator[tuple[slice, int]]:
         yield slice(first, first + size), start - first
 
 
-def running_ahead(results: Iterable[T], lead: int = 1) -> Iterator[T]:
+def running_ahead[T](results: Iterable[T], lead: int = 1) -> Iterator[T]:
     """The same results, each once `lead` later ones are under way, so that few are in memory."""
     waiting: list[T] = []
     for result in results:

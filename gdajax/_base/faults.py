@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jax.extend.core import get_opaque_trace_state
 from gdajax._base.programs import is_traced
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.control import branch
-
-T = TypeVar("T")
 
 
 @pytree
@@ -49,7 +47,7 @@ class Faults:
         """Whether there is a fault and it can be read."""
         return not is_traced(self.code) and bool(np.asarray(self.code) >= 0)
 
-    def spoil(self, tree: T) -> T:
+    def spoil[T](self, tree: T) -> T:
         """The pytree; if there is a fault, with NaN in every float and 0 in its other leaves."""
         spoiled: T = jax.tree.map(
             lambda leaf: jnp.where(self.any(), jnp.nan if leaf.dtype.kind == "f" else False, leaf),
@@ -106,7 +104,7 @@ def _waiting_flags() -> list[Array] | None:
     return postponed[1] if postponed and postponed[0] == get_opaque_trace_state() else None
 
 
-def if_needed(needed: Any, rare: Callable[[], T], usual: Callable[[], T]) -> T:
+def if_needed[T](needed: Any, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """`rare()` if any flag is set, else `usual()`. Eagerly, only the one that runs is compiled."""
     if not is_traced(needed):
         return rare() if np.asarray(needed).any() else usual()
@@ -116,7 +114,7 @@ def if_needed(needed: Any, rare: Callable[[], T], usual: Callable[[], T]) -> T:
     return usual()
 
 
-def on_need(
+def on_need[T](
     usual: Callable[[], tuple[T, Array]],
     complete: Callable[[T | None], T],
     *,

@@ -1,12 +1,12 @@
 """Tables: the labels of those of pandas, Polars and Arrow, and small ones as text."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from jax import Array
 
-Names: TypeAlias = tuple[Hashable, ...] | None
+type Names = tuple[Hashable, ...] | None
 
 
 def format_table(columns: Mapping[str, Sequence[Any] | np.ndarray[Any, Any]]) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,8 @@ from gdajax._kernels.arithmetic import select
 from gdajax._kernels.control import branch, with_derivative
 from gdajax._kernels.devices import varying_like
 
-S = TypeVar("S")
 
-
-def iterate(
+def iterate[S](
     step: Callable[[Any, S], S],
     unsettled: Callable[[S], Array],
     fixed: Any,

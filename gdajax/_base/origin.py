@@ -1,7 +1,7 @@
 """A point near the data, from which every mean is measured so that large offsets cost no digits."""
 
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +14,6 @@ from gdajax._base.frames import Names, column_names
 from gdajax._base.programs import is_traced
 from gdajax._base.pytree import map_nodes, pytree, static
 from gdajax._base.sparse import Sparse, dense
-
-T = TypeVar("T")
 
 # A part of the largest weight.
 NEGLIGIBLE_WEIGHT = 1e-7
@@ -158,6 +156,6 @@ class Origin:
         return x if order is None else rows[:, np.array(order)]
 
 
-def with_names(tree: T, names: Names) -> T:
+def with_names[T](tree: T, names: Names) -> T:
     """The same model or statistics, of columns with these names."""
     return map_nodes(Origin, lambda origin: replace(origin, names=names), tree)

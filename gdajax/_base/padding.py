@@ -7,7 +7,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from gdajax._base.chunks import hand_over
 from gdajax._base.origin import Origin
 from gdajax._base.programs import is_eager, is_traced
 from gdajax._kernels.loops import power_of_two
-
-T = TypeVar("T")
 
 # Up to this many cells, the work costs less than the call, and all inputs share one size.
 FREE_CELLS = 2**12
@@ -51,7 +49,7 @@ def may_pad(*arrays: AnyArray | None) -> bool:
     )
 
 
-def for_padding(array: T, *others: AnyArray | None) -> T:
+def for_padding[T](array: T, *others: AnyArray | None) -> T:
     """The array on the host if it and the others may be padded. There no step on it compiles."""
     own: Any = array
     return cast(T, np.asarray(own)) if isinstance(own, Array) and may_pad(own, *others) else array

@@ -3,14 +3,12 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from gdajax._kernels.platforms import quick_compilation
-
-T = TypeVar("T")
+from gdajax._kernels.platforms import compiler_options, device_for
 
 # Up to this many elements in any argument, a program takes far longer to compile than to run.
 SMALL = 2**16
@@ -55,15 +53,15 @@ def _counted_jit(function: Callable[..., Any], **options: Any) -> Any:
     return jitted
 
 
-class _Jitted(Generic[T]):
+class _Jitted[T]:
     def __init__(self, function: Callable[..., T], small: int = SMALL, **options: Any) -> None:
         functools.update_wrapper(self, function)
         self.nested, self.small = jax.jit(function, **options), small
 
         # JAX takes compiler options only for a whole program.
         @functools.cache
-        def alone(small: bool) -> Any:
-            compiler = quick_compilation() if small else None
+        def alone(device: Any, small: bool) -> Any:
+            compiler = compiler_options(device, small)
             return _counted_jit(function, compiler_options=compiler, **options)
 
         self.alone = alone
@@ -72,23 +70,25 @@ class _Jitted(Generic[T]):
         jitted = self.nested
         if is_eager():
             _make_room()
-            jitted = self.alone(_largest(arguments, keywords) <= self.small)
+            leaves = jax.tree.leaves((arguments, keywords))
+            jitted = self.alone(device_for(leaves), _largest(leaves) <= self.small)
         result: T = jitted(*arguments, **keywords)
         return result
 
 
-def _largest(*arguments: Any) -> int:
+def _largest(leaves: list[Any]) -> int:
     # A static whole number may be the length of a result.
-    leaves = jax.tree.leaves(arguments)
     return max([a if type(a) is int else getattr(a, "size", 0) for a in leaves], default=0)
 
 
-def jit(function: Callable[..., T]) -> Callable[..., T]:
+def jit[T](function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit`, with the result's type kept for type checkers. It takes NumPy arrays too."""
     return _Jitted(function)
 
 
-def jit_with(*static: int | str, **options: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def jit_with[T](
+    *static: int | str, **options: Any
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`jit` with static arguments, given by their positions or else by their names.
 
     The options are those of `jax.jit`, and `small`, in place of `SMALL`.

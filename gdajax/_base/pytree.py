@@ -2,12 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
-
-T = TypeVar("T")
-N = TypeVar("N")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -16,7 +13,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Turn a class into a frozen dataclass and register it with JAX.
 
     Its fields are leaves, unless they are marked `static()`. It keeps a `__repr__` that it
@@ -47,7 +44,7 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
-def map_nodes(kind: type[N], function: Callable[[N], N], tree: T) -> T:
+def map_nodes[N, T](kind: type[N], function: Callable[[N], N], tree: T) -> T:
     """The pytree with `function` applied to every node of that type."""
     mapped: T = jax.tree.map(
         lambda node: function(node) if isinstance(node, kind) else node,

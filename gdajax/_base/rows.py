@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,8 +29,6 @@ from gdajax._base.pytree import pytree, static
 from gdajax._base.sparse import MOST_CELLS, Sparse, dense, not_finite
 from gdajax._kernels.devices import Axes, on_devices
 from gdajax._kernels.sparse import Columns, Floats
-
-T = TypeVar("T")
 
 NO_ROWS = "There are no rows: x is empty, or every weight is 0."
 _ANY_LABELS = "Labels must be whole numbers 0..K−1; gdajax.sklearn.GaussianClassifier takes any."
@@ -95,7 +93,7 @@ class Chunk:
         """The same chunk with other `rows`."""
         return replace(self, x=rows[0], y=rows[1], weights=rows[2])
 
-    def on_devices(
+    def on_devices[T](
         self,
         function: Callable[[Any, "Chunk", Axes], T],
         fixed: Any,
@@ -461,7 +459,7 @@ def _infer_num_classes(y: AnyArray, weights: AnyArray | None) -> int:
         labels = np.where(np.asarray(weights) != 0, labels, 0)
     if len(labels) == 0:
         raise ValueError("There are no rows to tell the number of classes from.")
-    if labels.dtype.kind == "f" and (at := first_index(~np.isfinite(labels))):
+    if labels.dtype.kind == "f" and (at := first_index(~np.isfinite(np.asarray(labels)))):
         _refuse_label(labels, at[0])
     count = max(int(labels.max()), 0) + 1
     if count > MOST_SPARSE_CLASSES and 2 * count > len(labels):

@@ -2,20 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 SHORT_AXIS = 16
 
 
-def _traced_once(function: Callable[P, T]) -> Callable[P, T]:
+def _traced_once[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Jitted, a helper is traced, transformed and lowered once for each shape."""
     return cast("Callable[P, T]", jax.jit(function))
 
@@ -130,20 +127,20 @@ def entry(array: Array, index: Array, axis: int = 0) -> Array:
     return one
 
 
-def repeated(tree: T, count: int) -> T:
+def repeated[T](tree: T, count: int) -> T:
     """Each entry of the leading axis several times in a row, so that there are `count`."""
     longer: T = jax.tree.map(lambda a: jnp.repeat(a, count // len(a), 0), tree)
     return longer
 
 
-def select(condition: Array, if_true: T, if_false: T) -> T:
+def select[T](condition: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` over two pytrees of one structure."""
     chosen: T = jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
     return chosen
 
 
 @_traced_once
-def computed_once(tree: T) -> T:
+def computed_once[T](tree: T) -> T:
     """The same floats, which XLA will store and not work out again in each kernel that reads them.
 
     It repeats any chain of cheap operations, through an optimization barrier too, but no division.
@@ -152,7 +149,7 @@ def computed_once(tree: T) -> T:
     return stored
 
 
-def nan_if(bad: Array, tree: T) -> T:
+def nan_if[T](bad: Array, tree: T) -> T:
     """The pytree, with NaN in every leaf if `bad`."""
     marked: T = jax.tree.map(lambda leaf: jnp.where(bad, jnp.nan, leaf), tree)
     return marked

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,8 +10,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from gdajax._kernels.loops import count_rows, even_chunks, map_each_row, map_rows
 from gdajax._kernels.platforms import ACCELERATOR, CPU
-
-T = TypeVar("T")
 
 # A run is cut into at least this many batches, so that it can be divided among devices whatever
 # their number, unless the batches would be narrower than the second figure.
@@ -34,7 +32,7 @@ def largest_array(jaxpr: Any) -> int:
     return max([1, *(math.prod(getattr(result.aval, "shape", ())) for result in results)])
 
 
-def map_batches(function: Callable[..., T], items: tuple[Any, ...]) -> T:
+def map_batches[T](function: Callable[..., T], items: tuple[Any, ...]) -> T:
     """`vmap(function)(*items)`, as many at a time as the function's arrays allow."""
     # Once jitted, measuring it and running it share one trace.
     function = cast("Callable[..., T]", jax.jit(function))
@@ -64,7 +62,7 @@ def batch_shardings(devices: Sequence[Any]) -> tuple[Any, Any]:
     return jax.NamedSharding(mesh, PartitionSpec()), jax.NamedSharding(mesh, PartitionSpec("batch"))
 
 
-def over_devices(function: Callable[[Any, Any], T], devices: Sequence[Any]) -> Callable[..., T]:
+def over_devices[T](function: Callable[[Any, Any], T], devices: Sequence[Any]) -> Callable[..., T]:
     """`function(fixed, item)` for a batch of items, of which each device takes an equal part."""
     batch = jax.vmap(function, in_axes=(None, 0))
     if len(devices) == 1:

@@ -4,7 +4,7 @@ A block holds its rows as columns, so that work on each row vectorises whatever 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from gdajax._kernels.devices import varying_like
 from gdajax._kernels.grouping import group_rows
 from gdajax._kernels.loops import even_chunks
 from gdajax._kernels.platforms import CPU, Tuning, tuned
-
-T = TypeVar("T")
 
 # A long block would round its sums too coarsely, and leave the cache.
 SHORTEST_BLOCK, LONGEST_BLOCK = 16, 512
@@ -105,7 +103,7 @@ def class_totals(values: Array, classes: Array, num_classes: int) -> Array:
     return partial_sums(values, classes, num_classes, copies).sum(0)
 
 
-def sum_blocks(
+def sum_blocks[T](
     function: Callable[[Any, Any, Any], tuple[T, Array]],
     by_class: Any,
     common: Any,

@@ -1,7 +1,7 @@
 """Control flow that stays cheap under `vmap` and `grad`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,6 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from gdajax._kernels.devices import typed_alike
-
-T = TypeVar("T")
 
 UNUSED_NAN = 0x7FC0DEAD
 
@@ -26,7 +24,7 @@ def _any_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bo
     return any_in_batch(flag), False
 
 
-def branch(needed: Array, general: Callable[[], T], shortcut: Callable[[], T]) -> T:
+def branch[T](needed: Array, general: Callable[[], T], shortcut: Callable[[], T]) -> T:
     """Run `general` if any member of a `vmap` batch needs it, else `shortcut`.
 
     `vmap` turns a plain `cond` into both branches. Here it runs one, so `general` must also be
@@ -36,7 +34,7 @@ def branch(needed: Array, general: Callable[[], T], shortcut: Callable[[], T]) -
     return result
 
 
-def with_derivative(fast: Callable[..., T], smooth: Callable[..., T]) -> Callable[..., T]:
+def with_derivative[T](fast: Callable[..., T], smooth: Callable[..., T]) -> Callable[..., T]:
     """A function that evaluates as `fast` and differentiates as `smooth`.
 
     Both must take every traced value as an argument.
@@ -63,7 +61,7 @@ def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
 
 
-def in_two_attempts(
+def in_two_attempts[T](
     needed: Callable[[T, Array], Array], attempt: Callable[[T, Array], T], start: T
 ) -> T:
     """`state = attempt(state, first)` up to twice, each time if `needed(state, first)`.

@@ -3,25 +3,24 @@
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType, PartitionSpec
 
-T = TypeVar("T")
-Axes: TypeAlias = tuple[Hashable, ...]
+type Axes = tuple[Hashable, ...]
 """The named axes over which the rows are divided; empty on one device."""
 
 
-def total(tree: T, axes: Axes) -> T:
+def total[T](tree: T, axes: Axes) -> T:
     """The sum over the devices."""
     summed: T = lax.psum(tree, axes) if axes else tree
     return summed
 
 
-def varying_like(tree: T, like: Any) -> T:
+def varying_like[T](tree: T, like: Any) -> T:
     """Inside `shard_map`, type the leaves as differing between devices wherever `like` does.
 
     Loops and conditionals need that of their starting values. Elsewhere this does nothing.
@@ -29,7 +28,7 @@ def varying_like(tree: T, like: Any) -> T:
     return _cast(tree, _varying([jax.typeof(leaf) for leaf in jax.tree.leaves(like)]))
 
 
-def typed_alike(*functions: Callable[[], T]) -> list[Callable[[], T]]:
+def typed_alike[T](*functions: Callable[[], T]) -> list[Callable[[], T]]:
     """The branches of a conditional, typed to differ between devices wherever any of them does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return list(functions)
@@ -42,7 +41,7 @@ def _varying(kinds: list[Any]) -> frozenset[str]:
     return frozenset().union(*(kind.manual_axis_type.varying for kind in kinds))
 
 
-def _cast(tree: T, axes: frozenset[str]) -> T:
+def _cast[T](tree: T, axes: frozenset[str]) -> T:
     def cast(leaf: Array) -> Array:
         missing = tuple(axes - _varying([jax.typeof(leaf)]))
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
@@ -57,7 +56,7 @@ def on_a_mesh(arrays: list[Array]) -> bool:
     return any(set(mesh.axis_names) - set(mesh.manual_axes) for mesh in meshes)
 
 
-def gathered(tree: T) -> T:
+def gathered[T](tree: T) -> T:
     """The arrays whole on every device. On an Auto mesh, that is left to the compiler."""
 
     def gather(leaf: Array) -> Array:
@@ -86,7 +85,7 @@ def row_axes(x: Array) -> tuple[str, ...]:
     return () if (named is None and devices == 1) or len(x) % devices else axes
 
 
-def on_devices(
+def on_devices[T](
     function: Callable[[Any, Any, Axes], T],
     fixed: Any,
     rows: tuple[Any, ...],
@@ -115,7 +114,7 @@ def on_devices(
     return result
 
 
-def from_first(flag: Array, tree: T, axis_name: Any) -> T:
+def from_first[T](flag: Array, tree: T, axis_name: Any) -> T:
     """On every device, the values of the first device whose `flag` is set; zeros if none is."""
     index = lax.axis_index(axis_name)
     first = lax.pmin(jnp.where(flag, index, lax.axis_size(axis_name)), axis_name)

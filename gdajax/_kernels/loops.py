@@ -7,7 +7,7 @@ recompute each chunk on the way back.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,7 @@ from gdajax._kernels.control import with_derivative
 from gdajax._kernels.devices import on_a_mesh, varying_like
 from gdajax._kernels.platforms import CPU, Tuning, tuned
 
-T = TypeVar("T")
-Prepare: TypeAlias = Callable[[Any], Callable[[Any], T]]
+type Prepare[T] = Callable[[Any], Callable[[Any], T]]
 
 # Loops over a multiple of this many rows vectorise whole.
 ALIGNMENT = 64
@@ -66,7 +65,9 @@ def in_aligned_parts(function: Callable[[Array], Array], rows: Array) -> Array:
     return jnp.concatenate([function(rows[:head]), function(rows[head:])])
 
 
-def zeros_of(function: Callable[..., T], *arguments: Any, like: Any, rows: int | None = None) -> T:
+def zeros_of[T](
+    function: Callable[..., T], *arguments: Any, like: Any, rows: int | None = None
+) -> T:
     """Zeros shaped as the function's result, to start a loop whose steps read `like`."""
 
     def zeros(result: jax.ShapeDtypeStruct) -> Array:
@@ -77,12 +78,12 @@ def zeros_of(function: Callable[..., T], *arguments: Any, like: Any, rows: int |
     return start
 
 
-def _slice(rows: T, start: Array | int, size: int) -> T:
+def _slice[T](rows: T, start: Array | int, size: int) -> T:
     chunk: T = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
     return chunk
 
 
-def _stack(rows: T, count: int, size: int) -> T:
+def _stack[T](rows: T, count: int, size: int) -> T:
     def stacked(array: Array) -> Array:
         filler = jnp.broadcast_to(array[-1:], (count * size - len(array), *array.shape[1:]))
         return jnp.concatenate([array, filler]).reshape(count, size, *array.shape[1:])
@@ -91,7 +92,7 @@ def _stack(rows: T, count: int, size: int) -> T:
     return chunks
 
 
-def map_stacked(function: Callable[[Any], T], rows: Any, most: int) -> T:
+def map_stacked[T](function: Callable[[Any], T], rows: Any, most: int) -> T:
     """`function(rows)`, up to `most` rows at a time. The function may close over traced values."""
     num_rows = count_rows(rows)
     if num_rows <= max(most, 1):
@@ -102,7 +103,7 @@ def map_stacked(function: Callable[[Any], T], rows: Any, most: int) -> T:
     return results
 
 
-def map_each_row(function: Callable[[Any], T], rows: Any, cost: int) -> T:
+def map_each_row[T](function: Callable[[Any], T], rows: Any, cost: int) -> T:
     """`vmap(function)(rows)` in bounded memory, for a function that needs `cost` elements a row."""
     if is_one_chunk(count_rows(rows), cost // 2):
         return jax.vmap(function)(rows)
@@ -141,7 +142,7 @@ def is_one_chunk(num_rows: int, cost: int) -> bool:
     return num_rows * cost <= CPU.chunk or num_rows == 1
 
 
-def _map_in_place(prepare: Prepare[T], cost: int, tuning: Tuning, fixed: Any, rows: Any) -> T:
+def _map_in_place[T](prepare: Prepare[T], cost: int, tuning: Tuning, fixed: Any, rows: Any) -> T:
     num_rows = count_rows(rows)
     count, size = even_chunks(num_rows, tuning.chunk // cost)
     if count == 1:
@@ -163,7 +164,7 @@ def _map_in_place(prepare: Prepare[T], cost: int, tuning: Tuning, fixed: Any, ro
     return results
 
 
-def _chunked_batches(function: Callable[..., T], cost: int) -> Callable[..., T]:
+def _chunked_batches[T](function: Callable[..., T], cost: int) -> Callable[..., T]:
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
@@ -201,7 +202,7 @@ def _mapped_true_batched(size: int, batched: Any, arguments: Any) -> tuple[Array
     return jnp.broadcast_to(_mapped_true(arguments), (size,)), True
 
 
-def batched_in_cache(function: Callable[..., T], cost: int) -> Callable[..., T]:
+def batched_in_cache[T](function: Callable[..., T], cost: int) -> Callable[..., T]:
     """The function, such that `vmap` takes a long batch a chunk at a time.
 
     It must take every traced value as an argument, and needs `cost` array elements a call.
@@ -218,7 +219,7 @@ def batched_in_cache(function: Callable[..., T], cost: int) -> Callable[..., T]:
     return with_derivative(_chunked_batches(function, max(cost, 1)), smooth)
 
 
-def batched_unevenly(function: Callable[..., T], cost: int) -> Callable[..., T]:
+def batched_unevenly[T](function: Callable[..., T], cost: int) -> Callable[..., T]:
     """`batched_in_cache` for a loop whose length differs widely among the members of a batch.
 
     All wait for the slowest, so a CPU takes far fewer at a time. It has no derivative.
@@ -226,7 +227,7 @@ def batched_unevenly(function: Callable[..., T], cost: int) -> Callable[..., T]:
     return _chunked_batches(function, min(UNEVEN_COST * cost, CPU.chunk))
 
 
-def map_rows(prepare: Prepare[T], fixed: Any, rows: Any, cost: int) -> T:
+def map_rows[T](prepare: Prepare[T], fixed: Any, rows: Any, cost: int) -> T:
     """`prepare(fixed)(rows)`, a chunk of rows at a time.
 
     `prepare` runs once and must close over no traced value. `cost` is the number of array
@@ -243,7 +244,7 @@ def map_rows(prepare: Prepare[T], fixed: Any, rows: Any, cost: int) -> T:
     return with_derivative(in_place, functools.partial(tuned, stacked))(fixed, rows)
 
 
-def sum_rows(function: Callable[[Any, Any, Array], T], fixed: Any, rows: Any, most: int) -> T:
+def sum_rows[T](function: Callable[[Any, Any, Array], T], fixed: Any, rows: Any, most: int) -> T:
     """The sum of `function(fixed, chunk, fresh)` over chunks of at most `most` rows.
 
     Rows where `fresh` is False are repeats that fill the last chunk, and must add nothing.
@@ -278,7 +279,7 @@ def sum_rows(function: Callable[[Any, Any, Array], T], fixed: Any, rows: Any, mo
     return with_derivative(in_place, stacked)(fixed, rows)
 
 
-def fold_segments(
+def fold_segments[T](
     function: Callable[[Any, Any], T],
     combine: Callable[[T, T], T],
     fixed: Any,

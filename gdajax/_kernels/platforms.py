@@ -2,13 +2,11 @@
 
 import functools
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-
-T = TypeVar("T")
 
 
 class Tuning(NamedTuple):
@@ -33,7 +31,7 @@ ACCELERATOR = Tuning(
 )
 
 
-def tuned(kernel: Callable[..., T], *arguments: Any) -> T:
+def tuned[T](kernel: Callable[..., T], *arguments: Any) -> T:
     """Call `kernel(tuning, *arguments)`; only the lowering platform's version is compiled."""
     result: T = lax.platform_dependent(
         *arguments,
@@ -43,10 +41,28 @@ def tuned(kernel: Callable[..., T], *arguments: Any) -> T:
     return result
 
 
-@functools.cache
+def device_for(arrays: Iterable[Any] = ()) -> Any:
+    """Where a call on these runs: on the device of one that is committed, or else the default."""
+    for array in arrays:
+        if getattr(array, "committed", False):
+            return next(iter(array.devices()))
+    chosen = jax.config.jax_default_device
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def devices_for(arrays: Iterable[Any]) -> list[Any]:
+    """All the local devices of that one's platform."""
+    return list(jax.local_devices(backend=device_for(arrays).platform))
+
+
 def memory_bytes() -> float:
     """The memory of the default device, or infinity if it does not say."""
-    statistics = jax.local_devices()[0].memory_stats()
+    return _memory_of(device_for())
+
+
+@functools.cache
+def _memory_of(device: Any) -> float:
+    statistics = device.memory_stats()
     if statistics and "bytes_limit" in statistics:
         return float(statistics["bytes_limit"])
     if hasattr(os, "sysconf"):
@@ -56,30 +72,29 @@ def memory_bytes() -> float:
 
 def has_float64() -> bool:
     """Whether the default device can work in float64."""
-    return jax.default_backend() != "tpu"
+    return bool(device_for().platform != "tpu")
 
 
 def transfer_bytes() -> int:
-    """How much of a host array to send to the device at a time.
+    """How much of a host array to send to the default device at a time.
 
     On a CPU, a small buffer is reused by the allocator, while a large one is mapped afresh, page
     by page, at more cost than the arithmetic.
     """
-    return 2**23 if jax.default_backend() == "cpu" else 2**28
+    return 2**23 if device_for().platform == "cpu" else 2**28
 
 
-def quick_compilation() -> dict[str, Any] | None:
-    """Options with which a CPU compiles one program of small kernels in under half the time.
+def compiler_options(device: Any, quick: bool) -> dict[str, Any] | None:
+    """For a whole program on that device. What the user has set in XLA_FLAGS stays.
 
-    Newer versions of XLA have no such choice. What the user has set in XLA_FLAGS stays.
+    `quick` suits a program of small kernels, which takes far longer to compile than to run.
     """
-    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
-        return None
-    options = {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 4,
-        "xla_backend_optimization_level": 1,
-        "xla_llvm_disable_expensive_passes": True,
-    }
+    options: dict[str, Any] = {}
+    if device.platform == "cpu" and quick:
+        options = {
+            "xla_cpu_parallel_codegen_split_count": 4,
+            "xla_backend_optimization_level": 1,
+            "xla_llvm_disable_expensive_passes": True,
+        }
     flags = os.environ.get("XLA_FLAGS", "")
-    return {name: value for name, value in options.items() if name not in flags}
+    return {name: value for name, value in options.items() if name not in flags} or None

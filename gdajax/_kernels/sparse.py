@@ -6,15 +6,15 @@ nearly full, that difference would cancel, so it is taken in `exact_parts`.
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Matrix: TypeAlias = Any
+type Matrix = Any
 """A `scipy.sparse.csr_array` without duplicates."""
-Floats: TypeAlias = NDArray[np.float64]
-Term: TypeAlias = Callable[[Floats, NDArray[Any]], Floats]
+type Floats = NDArray[np.float64]
+type Term = Callable[[Floats, NDArray[Any]], Floats]
 """From the values `(m,)` of some cells, and their column numbers, to results `(m, K)`."""
 
 # The numbers that one step holds in each of its working arrays.

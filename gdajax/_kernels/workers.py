@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from jax import lax
@@ -14,9 +14,6 @@ from jax.extend.core import Primitive
 
 from gdajax._kernels.batches import equations
 from gdajax._kernels.loops import UNSHARED_WORK
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # More threads than this would wait for Python's lock.
 MOST_WORKERS = 8
@@ -47,7 +44,7 @@ def takes_turns(jaxpr: Any) -> bool:
     return bool(jaxpr.effects) or any(map(waits, equations(jaxpr)))
 
 
-def side_by_side(function: Callable[[T], R], tasks: Iterable[T], workers: int) -> Iterator[R]:
+def side_by_side[T, R](function: Callable[[T], R], tasks: Iterable[T], workers: int) -> Iterator[R]:
     """`map`, in threads, with few results waiting at any time."""
     double = jax.dtypes.canonicalize_dtype(float).itemsize == 8
 

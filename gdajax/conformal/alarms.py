@@ -6,7 +6,7 @@ distances, and `"low"` for densities and p-values. `weights` `(n,)` are counts: 
 held-out row, and 0 deletes it whatever it holds.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ from gdajax._base.padding import lengthened, map_padded, may_pad, padded_weights
 from gdajax._base.programs import jit
 from gdajax.conformal._ranks import Ranked, Rate
 
-Direction: TypeAlias = Literal["high", "low"]
+type Direction = Literal["high", "low"]
 
 
 def _sign(outliers_are: Direction) -> int:

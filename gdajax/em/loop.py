@@ -1,7 +1,7 @@
 """When an EM fit has settled, and what it reports."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from gdajax._base.faults import warn
 from gdajax._base.loop import iterate
 from gdajax._kernels.loops import zeros_of
 from gdajax.fitting.diagnosis import ConvergenceWarning
-
-S = TypeVar("S")
 
 # With a regularizer the likelihood can turn, and one small change at the turn means nothing.
 QUIET_STEPS = 2
@@ -42,7 +40,7 @@ class Info(NamedTuple):
     """−2·log_likelihood + 2·p."""
 
 
-class Run(NamedTuple, Generic[S]):
+class Run[S](NamedTuple):
     state: S
     history: Float[Array, "max_steps k"]
     """The objective's terms after each step."""
@@ -55,7 +53,7 @@ class Run(NamedTuple, Generic[S]):
         return self.quiet >= QUIET_STEPS
 
 
-def climb(
+def climb[S](
     step: Callable[[Any, S], tuple[S, Array]],
     fixed: Any,
     start: S,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,9 +21,6 @@ from gdajax.models import Linear, Model
 from gdajax.models.gaussian import Digits, Params
 from gdajax.models.linear import keeping_digits
 
-T = TypeVar("T")
-M = TypeVar("M", bound=Model)
-
 BEYOND_FLOAT32 = "The model holds values beyond the range of float32. Use jax.enable_x64(True)."
 # Past this factor, the rounding of float32 would move a whitened row by over 1e-4.
 MOST_MAGNIFICATION = 500.0
@@ -37,7 +34,7 @@ def _has_more_digits(x: AnyArray) -> bool:
     )
 
 
-def in_float32(result: T) -> T:
+def in_float32[T](result: T) -> T:
     """Float64 results as float32 arrays on the device. Models keep the digits that they need."""
 
     def narrow(node: Any) -> Any:
@@ -51,7 +48,7 @@ def in_float32(result: T) -> T:
     return narrowed
 
 
-def with_enough_digits(fit: Callable[[Rows], T], rows: Rows) -> T:
+def with_enough_digits[T](fit: Callable[[Rows], T], rows: Rows) -> T:
     """`fit(rows)`, done again in float64 if it meets host rows that float32 cannot resolve."""
     concrete = all(on_host(array) for array in (rows.y, rows.weights) if array is not None)
     if rows.dtype != np.float32 or not concrete or not _has_more_digits(rows.x):
@@ -81,7 +78,7 @@ def scores_in_double(model: Model, rows: AnyArray, *others: Any) -> bool:
     return bool(gains) and not is_traced(model, others, _anything())
 
 
-def in_float64(model: M) -> M:
+def in_float64[M: Model](model: M) -> M:
     """The model as float64 NumPy arrays, with any extra digits put back."""
 
     def whole(params: Params) -> Params:
@@ -110,7 +107,7 @@ def _digits_of(params: Params) -> Digits | None:
     return Digits(params.offsets - params.offsets.astype(np.float32), lost)
 
 
-def to_float32(tree: T) -> T:
+def to_float32[T](tree: T) -> T:
     """A float64 model or `Stats` as float32 NumPy arrays. Origins and counts keep their digits.
 
     Raises:

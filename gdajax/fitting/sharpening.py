@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from gdajax.covariance import by_group
 from gdajax.covariance.full import RootCovariance
 from gdajax.fitting.stats import Stats, least_chunk_bytes
 from gdajax.kinds.residuals import residuals_of
-
-T = TypeVar("T")
 
 
 def _local_tally(stats: Stats, guide: Guide, chunk: Chunk) -> Tally:
@@ -106,7 +104,7 @@ def source_of(
     return Source(None, functools.reduce(lambda a, b: (a[0], _joined(a[1], b[1])), parts))
 
 
-def with_roots_on_need(
+def with_roots_on_need[T](
     run: Callable[[Source | None], tuple[T, Array]],
     stats: Stats,
     rows: Rows | None,

@@ -1,6 +1,6 @@
 """What `covariance=` means: one kind to a file, and the only place that picks one by name."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from gdajax._base.checks import check_flag
 from gdajax.covariance import StoredCovariance
@@ -9,7 +9,7 @@ from gdajax.kinds.eigen import CODES, PLAIN_CODES, Eigen, not_shared
 from gdajax.kinds.low_rank import USAGE
 from gdajax.kinds.plain import Plain, Spherical
 
-KindLike: TypeAlias = str | tuple[str, ...] | Kind
+type KindLike = str | tuple[str, ...] | Kind
 
 _PLAIN = {"full": Plain("full"), "diagonal": Plain("diagonal"), "spherical": Spherical("spherical")}
 _NAMED: dict[str, Kind] = _PLAIN | {code: Eigen((code,)) for code in CODES}

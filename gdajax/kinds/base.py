@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal
 
 from jax import Array
 
@@ -13,10 +13,10 @@ from gdajax.covariance.diagonal import DiagonalCovariance
 from gdajax.covariance.spherical import SphericalCovariance
 from gdajax.kinds.ties import Ties
 
-Route: TypeAlias = Callable[[Origin, Moments], Covariance]
+type Route = Callable[[Origin, Moments], Covariance]
 """A pytree that builds covariances from the rows that it holds, given their diagonal `Moments`."""
 
-Statistics: TypeAlias = Literal["full", "diagonal", "spherical"]
+type Statistics = Literal["full", "diagonal", "spherical"]
 
 # What a kind may declare, each with the subject of the sentence that refuses one which does not.
 FEATURES = {"em": "EM fits", "bayes": "Bayesian fits", "train": "Training runs"}

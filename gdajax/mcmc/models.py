@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,6 @@ from gdajax.mcmc import priors
 from gdajax.mcmc._frame import Frame, frame_of
 from gdajax.mcmc.read_outs import read_outs
 from gdajax.models import Params, normalise_prior
-
-T = TypeVar("T")
 
 
 def at_once(*arguments: Any) -> Any:
@@ -178,7 +176,7 @@ def record(model: Any) -> None:
         numpyro.deterministic(name, value)
 
 
-def replay(model: Callable[[], T], samples: Mapping[str, Array], *, batch_ndims: int = 1) -> T:
+def replay[T](model: Callable[[], T], samples: Mapping[str, Array], *, batch_ndims: int = 1) -> T:
     """What a NumPyro model returns for each of your own sampler's draws: here, `Params`.
 
     Args:

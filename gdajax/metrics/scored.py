@@ -1,7 +1,7 @@
 """The checks, padding and compilation that all metrics share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +16,6 @@ from gdajax._base.padding import lengthened, may_pad, padded_weights, standard_s
 from gdajax._base.programs import jit_with
 from gdajax._base.rows import NO_ROWS, Rows, class_numbers
 from gdajax._kernels.arithmetic import divide
-
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 # A log-probability above this is no rounding error, but a probability or a raw score.
 LARGEST_LOG_PROBABILITY = 1e-3
@@ -65,7 +62,7 @@ def check_scores(log_p: Data) -> AnyArray:
     return scores
 
 
-def measure(
+def measure[T](
     metric: Callable[..., T],
     log_p: Data,
     y: Data,
@@ -103,7 +100,7 @@ def measure(
 
 
 @jit_with(4, 5, 6)
-def _measure(
+def _measure[T](
     log_p: Array,
     y: Array,
     weights: Array | None,
@@ -130,7 +127,7 @@ def _measure(
     return result, Faults.of(errors) if allow_nan else faults
 
 
-def maximised(metric: F) -> F:
+def maximised[F: Callable[..., Any]](metric: F) -> F:
     """Mark a metric of which more is better, so that a tuner does not minimise it."""
     vars(metric)["greater_is_better"] = True
     return metric

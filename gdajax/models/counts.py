@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from gdajax.models.linear import Linear
 from gdajax.models.mixture import Mixture
 from gdajax.models.student import Student
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 def _wide(count: ArrayLike) -> Array:
     """A count in a type that its products cannot overflow: int64 if JAX has it, else float32."""
@@ -28,7 +26,7 @@ def _wide(count: ArrayLike) -> Array:
     return jnp.asarray(count).astype(np.int64 if has_int64 else np.float32)
 
 
-def _exact_if_concrete(count: F) -> F:
+def _exact_if_concrete[F: Callable[..., Any]](count: F) -> F:
     @functools.wraps(count)
     def exact(model: Model) -> Any:
         if is_traced(model):

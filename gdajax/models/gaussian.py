@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from gdajax.kinds import KindLike
 from gdajax.models.base import Model, describe
 from gdajax.models.discriminant import Gaussians
 from gdajax.models.sample import Sample, guessed_sample
-
-T = TypeVar("T")
 
 NOT_FITTED = -1.0
 
@@ -184,7 +182,7 @@ class Params(Model):
         return describe("Params", self.offsets, *details)
 
 
-def over_batch(function: Callable[[Any], T], model: Model) -> T:
+def over_batch[T](function: Callable[[Any], T], model: Model) -> T:
     """Apply a function of one model over all of a model's batch axes."""
     for _ in model.origin.high.shape[:-1]:
         function = jax.vmap(function)

@@ -1,7 +1,7 @@
 """A classifier whose classes are mixtures of Gaussians."""
 
 from dataclasses import replace
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from gdajax.kinds import KindLike
 from gdajax.models.base import Model, check_model, describe, normalise_prior
 from gdajax.models.gaussian import Params
 
-Sharing: TypeAlias = bool | Literal["class"]
+type Sharing = bool | Literal["class"]
 """A covariance for each component (False), for each class (`"class"`), or one for all (True)."""
 
 
@@ -63,7 +63,7 @@ class Mixture(Model):
                 f"mixing must have shape (K, M) with K·M = {components.num_classes}, the number of "
                 f"components, not {given.shape}."
             )
-        if on_host(given) and not (np.all(np.isfinite(given) & (given >= 0)) and np.any(given)):
+        if on_host(given) and not (np.all((given >= 0) & (given < np.inf)) and np.any(given)):
             raise ValueError("mixing must be finite and not negative, and not all zero.")
         weights = jnp.asarray(given, dtype)
         weights = jnp.where(components.present.reshape(given.shape), weights, 0)

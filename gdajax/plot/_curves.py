@@ -1,7 +1,7 @@
 """Learning curves."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -12,7 +12,7 @@ from gdajax.plot._performance import METRIC_TITLES, MOST_TICKS
 from gdajax.plot._style import INK, add_legend, axes_or_new, colour, marker
 from gdajax.simulate import ErrorRate, Study
 
-Floor: TypeAlias = ErrorRate | float
+type Floor = ErrorRate | float
 MOST_PANELS = 64
 PANEL_INCHES = 3.0, 2.3
 

@@ -1,7 +1,7 @@
 """The ellipses of each kind of model in the plane of two features, in float64 on the host."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -14,7 +14,7 @@ from gdajax.bayes import Posterior
 from gdajax.models import Mixture, Model, Params, uncalibrated
 from gdajax.models.student import Student
 
-Floats: TypeAlias = NDArray[np.float64]
+type Floats = NDArray[np.float64]
 
 NUM_VERTICES = 128
 

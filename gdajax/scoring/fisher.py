@@ -1,7 +1,7 @@
 """Fisher's discriminant coordinates, for models with a shared covariance."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from gdajax.models.student import Student
 from gdajax.scoring.evaluation import evaluate
 from gdajax.scoring.sparse import by_projection
 
-Shared: TypeAlias = Params | Student | Mixture | Calibrated
+type Shared = Params | Student | Mixture | Calibrated
 
 
 class FisherBasis(NamedTuple):

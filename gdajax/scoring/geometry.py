@@ -1,7 +1,7 @@
 """Boundaries, whitening, ellipsoids and affine maps of a Gaussian classifier."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,6 @@ from gdajax.covariance.full import FullCovariance, RootCovariance
 from gdajax.kinds import KindLike, kind_of
 from gdajax.models import Calibrated, Linear, Params, check_model, gaussian_fit, uncalibrated
 from gdajax.scoring.evaluation import evaluate
-
-Gaussian = TypeVar("Gaussian", Params, Calibrated)
 
 
 class Boundary(NamedTuple):
@@ -163,7 +161,9 @@ def _ellipsoids(params: Params, mass: Array) -> Ellipsoids:
     return Ellipsoids(params.means, axes, jnp.broadcast_to(radii, shape))
 
 
-def transform(params: Gaussian, matrix: Data, shift: Data = 0.0) -> Gaussian:
+def transform[Gaussian: (Params, Calibrated)](
+    params: Gaussian, matrix: Data, shift: Data = 0.0
+) -> Gaussian:
     """The model of A·x + shift: the means become A·μ_k + shift, and the covariances A·Σ_k·Aᵀ.
 
     `matrix` is `(m, d)`, which gives full covariances; or a scale for each column `(d,)`, which

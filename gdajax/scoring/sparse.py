@@ -7,7 +7,7 @@ back, so that posteriors, labels and decisions follow as they do for any model.
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,7 +33,7 @@ from gdajax.models.discriminant import UNRECORDED_ROWS
 from gdajax.models.sample import Sample
 from gdajax.models.student import Student
 
-Shortcut: TypeAlias = Callable[[Any, Sparse, Any, Callable[..., Array]], Array | None]
+type Shortcut = Callable[[Any, Sparse, Any, Callable[..., Array]], Array | None]
 """From a model, sparse rows, other arrays and `evaluate_dense(model, rows)` to the results
 `(n, ...)` of a `Prepare`; or to None, if the model needs its rows dense."""
 
@@ -76,12 +76,13 @@ class Independent(NamedTuple):
         return sparse_distances(x, self.origin, self.means, self.inverse_sds)
 
     def penalty(self, x: Matrix) -> Floats:
-        unit = np.exp(self.log_dets.mean() / (2 * max(self.kept.sum(), 1)))
+        unit = np.exp(self.log_dets.mean() / (2 * max(int(self.kept.sum()), 1)))
 
         def term(values: Floats, columns: NDArray[Any]) -> Floats:
             errors = (values - self.origin[columns]) - self.means[columns, 0]
             squares = np.maximum((errors / unit) ** 2, np.finfo(np.float64).tiny)
-            return np.where(np.abs(errors) > self.tolerance[columns], squares, 0)[:, None]
+            counted: Floats = np.where(np.abs(errors) > self.tolerance[columns], squares, 0)
+            return counted[:, None]
 
         squares = sum_terms(x, np.flatnonzero(~self.kept & (self.tolerance >= 0)), term)
         return np.where(squares > 0, 2 * np.log1p(self.rows or UNRECORDED_ROWS) * (1 + squares), 0)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,8 +18,8 @@ from gdajax.metrics import brier_score, error_rate, log_loss
 from gdajax.select._downdates import Sample, held_prior
 from gdajax.select.grids import MOST_HELD
 
-Metric: TypeAlias = Callable[..., Array]
-Score: TypeAlias = Literal["brier", "log_loss", "error"] | Metric
+type Metric = Callable[..., Array]
+type Score = Literal["brier", "log_loss", "error"] | Metric
 SCORES: dict[str, Metric] = {"brier": brier_score, "log_loss": log_loss, "error": error_rate}
 # A score ties with the least if it gives up under this part of the least's gain over chance.
 TIE = 1e-6

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ from gdajax.select._independent import loo_independent_grid
 from gdajax.select._spectral import Blend, Target, by_whitened_spectra, settings_of
 from gdajax.select.leave_one_out import leave_each_out
 
-Grid: TypeAlias = dict[str, AnyArray]
+type Grid = dict[str, AnyArray]
 """The values to try for each setting. Its points are numbered with the first varying slowest."""
 
 POOLING = (0.0, 0.125, 0.354, 0.65, 1.0)

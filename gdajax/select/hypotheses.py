@@ -6,7 +6,7 @@ are classes with no rows. Integer weights repeat rows.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,6 @@ from gdajax.fitting.stats import Stats, checked_summary
 from gdajax.fitting.step import Evidence
 from gdajax.models import Params
 from gdajax.models.sample import Sample
-
-T = TypeVar("T")
 
 
 class BoxM(NamedTuple):
@@ -94,7 +92,7 @@ def wilks_lambda(
     return WilksLambda(*test)
 
 
-def _tested(test: Callable[[Params, Moments], T], rows: Rows, shared: bool) -> tuple[T, Params]:
+def _tested[T](test: Callable[[Params, Moments], T], rows: Rows, shared: bool) -> tuple[T, Params]:
     def of_rows(rows: Rows) -> tuple[T, Params]:
         stats = checked_summary(rows, "full", shared)
         run = functools.partial(_run, test, stats)

@@ -123,7 +123,7 @@ def _scores(rows: Rows, codes: tuple[str, ...]) -> dict[str, NDArray[Any]]:
         return float(counts @ (np.log(counts / counts.sum()) - entropies[present]))
 
     fitted = np.array([log_likelihood(fits.get(code)) for code in codes])
-    sizes = [Eigen((code,)).num_parameters(np.int64(width), classes) for code in codes]
-    sizes = classes - 1 + classes * width + np.array(sizes)
+    tied = [Eigen((code,)).num_parameters(np.int64(width), classes) for code in codes]
+    sizes = classes - 1 + classes * width + np.array(tied)
     columns = {"covariance": np.array(codes), "bic": -2 * fitted + sizes * np.log(counts.sum())}
     return columns | {"log_likelihood": fitted, "num_parameters": sizes}

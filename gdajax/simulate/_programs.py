@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from gdajax._kernels.batches import batch_shardings, largest_array, over_devices
-from gdajax._kernels.platforms import quick_compilation
+from gdajax._kernels.platforms import compiler_options
 from gdajax._kernels.workers import takes_turns, turns
 
 # The compiled programs that are kept for later studies.
@@ -137,5 +137,5 @@ def _compiled(
         over_devices(replications, devices), in_shardings=(whole, divided), out_shardings=divided
     )
     traced = jitted.trace((list(constants), list(fixed)), items)
-    options = None if long else quick_compilation()
+    options = compiler_options(devices[0], not long)
     return _compiler.submit(traced.lower().compile, options), takes_turns(traced.jaxpr)

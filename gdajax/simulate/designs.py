@@ -3,7 +3,7 @@
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ class Grid(NamedTuple):
         return f"Grid({len(self.truths)} settings of {', '.join(self.factors)})"
 
 
-Truths: TypeAlias = Truth | Scenario | Grid | Mapping[Any, Truth | Scenario]
+type Truths = Truth | Scenario | Grid | Mapping[Any, Truth | Scenario]
 
 
 def grid(build: Callable[..., Truth | Scenario], /, **factors: Iterable[Any]) -> Grid:

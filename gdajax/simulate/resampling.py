@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,13 @@ from gdajax._base.groups import number_groups
 from gdajax._base.programs import SMALL, is_eager, jit_with
 from gdajax._base.rows import Rows, class_numbers
 from gdajax._kernels.batches import map_batches
-from gdajax._kernels.platforms import quick_compilation
+from gdajax._kernels.platforms import compiler_options, device_for
 from gdajax.fitting.methods import Method, bound_weights, call, check_weights_count, takes_weights
 from gdajax.fitting.stats import Stats
 from gdajax.models import Model
 
-T = TypeVar("T")
 
-
-def batched(function: Callable[..., T]) -> Callable[..., T]:
+def batched[T](function: Callable[..., T]) -> Callable[..., T]:
     """`jit(vmap(function))`, in batches that stay in cache, so that only the results take memory.
 
     Every argument is mapped over its leading axis.
@@ -44,7 +42,7 @@ def batched(function: Callable[..., T]) -> Callable[..., T]:
     return jax.jit(mapped)
 
 
-def _replicated(function: Callable[..., T], rows: Rows, *items: Array) -> T:
+def _replicated[T](function: Callable[..., T], rows: Rows, *items: Array) -> T:
     """`batched(function)(*items)`. An eager call compiles rare paths only if an item needs them."""
     if not is_eager():
         return batched(function)(*items)
@@ -54,7 +52,7 @@ def _replicated(function: Callable[..., T], rows: Rows, *items: Array) -> T:
             return function(*item), any_set(flags)
 
     def run(each: Callable[..., Any]) -> Any:
-        options = quick_compilation() if rows.x.size <= SMALL else None
+        options = compiler_options(device_for([rows.x, *items]), rows.x.size <= SMALL)
         return jax.jit(batched(each), compiler_options=options)(*items)
 
     first, lacking = run(usual)

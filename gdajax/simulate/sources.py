@@ -1,7 +1,7 @@
 """The two forms of a truth: a model, which is traced, and a sampling function, which is static."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,8 +9,8 @@ from jax import Array
 from gdajax.models import Model, check_model, uncalibrated
 from gdajax.scoring.sampling import sample
 
-Sampler: TypeAlias = Callable[[Array, int], tuple[Any, Any]]
-Truth: TypeAlias = Model | Sampler
+type Sampler = Callable[[Array, int], tuple[Any, Any]]
+type Truth = Model | Sampler
 
 
 def split_truth(truth: Truth) -> tuple[Model | None, Sampler | None]:

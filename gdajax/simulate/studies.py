@@ -14,6 +14,7 @@ from gdajax._base.archives import check_writable
 from gdajax._base.checks import POSITIVE, check_count, check_flag, check_memory
 from gdajax._base.faults import warn
 from gdajax._base.programs import is_traced, jit
+from gdajax._kernels.platforms import devices_for
 from gdajax.simulate._host import Journal
 from gdajax.simulate._rounds import check_same, in_rounds, shortfalls
 from gdajax.simulate._schedule import Design, Group, groups_of
@@ -83,7 +84,7 @@ def study(
             resumes from it.
         batch_size: the replications that a device works on at once; by default, as many as stay
             in cache. It changes no data, and the metrics by rounding at most.
-        devices: where to run; by default, every local device. They change no data.
+        devices: where to run; by default, all of the default device's platform. They change no data.
         progress: whether to show a bar, once the study has run for a second.
 
     Returns:
@@ -110,7 +111,7 @@ def study(
     _check_names(chosen, factors or {})
     lengths, count = _checked_sizes(sizes), check_count(replications, "replications")
     given = None if batch_size is None else min(check_count(batch_size, "batch_size"), count)
-    devices = jax.local_devices() if devices is None else list(devices)
+    devices = devices_for([key]) if devices is None else list(devices)
     if not devices:
         raise ValueError("devices must hold at least one device.")
     cells, what = len(truths) * len(lengths), f"The results of {count:,} replications"

@@ -222,7 +222,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def predict(self, X: Data) -> NDArray[Any]:
         """The most probable label of each row, `(n,)`."""
         numbers = self._apply(predict, X)
-        return self.classes_.take(numbers)
+        return np.asarray(self.classes_.take(numbers))
 
     def predict_proba(self, X: Data) -> NDArray[Any]:
         """The probability of each class, `(n, K)`, in the order of `classes_`."""

@@ -57,7 +57,7 @@ def encode(y: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.int32]]:
     encoder = LabelEncoder()
     codes = encoder.fit_transform(y)
     for label in encoder.classes_:
-        if isinstance(label, float | np.floating) and not label.is_integer():
+        if isinstance(label, float | np.floating) and not float(label).is_integer():
             raise ValueError(
                 f"Unknown label type: y is continuous, with values such as {label}. If these name "
                 "classes, make them strings."

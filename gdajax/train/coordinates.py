@@ -5,7 +5,7 @@ So one learning rate suits any units, and weight decay pulls toward the start.
 """
 
 from dataclasses import replace
-from typing import Any, Generic, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,7 @@ from gdajax.covariance import FullFactor
 from gdajax.kinds import kind_of
 from gdajax.models import Mixture, Params, check_model, uncalibrated
 
-M = TypeVar("M", Params, Mixture)
-
-Free: TypeAlias = dict[str, Any]
+type Free = dict[str, Any]
 """Real arrays under the keys `means`, `covariances`, `class_prior` and, for a mixture, `mixing`."""
 
 
@@ -29,7 +27,7 @@ def gaussians_of(model: Params | Mixture) -> Params:
     return model.components if isinstance(model, Mixture) else model
 
 
-def with_gaussians(model: M, **changes: Any) -> M:
+def with_gaussians[M: (Params, Mixture)](model: M, **changes: Any) -> M:
     """The model with some fields of `gaussians_of(model)` changed."""
     if isinstance(model, Mixture):
         changes = {"components": replace(model.components, **changes)}
@@ -58,7 +56,7 @@ def _reweighted(probabilities: Array, logits: Array) -> Array:
 
 
 @pytree
-class Constrain(Generic[M]):
+class Constrain[M: (Params, Mixture)]:
     """A function from free coordinates to a valid model. It is a pytree, so `jit` can take it.
 
     Keep it out of the parameters that an optimiser updates.
@@ -112,7 +110,7 @@ def trainable(model: Any) -> Any:
     return model
 
 
-def unconstrain(model: M) -> tuple[Free, Constrain[M]]:
+def unconstrain[M: (Params, Mixture)](model: M) -> tuple[Free, Constrain[M]]:
     """Coordinates for a `Params` or a `Mixture`, and the function that turns them back into one.
 
     The coordinates are zeros, which stand for `model`. Any real values give a valid model of the

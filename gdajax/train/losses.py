@@ -6,7 +6,6 @@ ValueError, or gives NaN under a transformation.
 """
 
 from dataclasses import replace
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +23,6 @@ from gdajax._kernels.distances import Scorer
 from gdajax.models import Model, check_model
 from gdajax.models.discriminant import discriminants
 from gdajax.scoring.evaluation import Prepare, borrowed_rows, evaluate
-
-AnyModel = TypeVar("AnyModel", bound=Model)
 
 
 def labelled_rows(model: Model, x: Data, y: Data, weights: Data | None) -> Rows:
@@ -48,7 +45,7 @@ def centred(model: Model, chunk: Chunk) -> tuple[Array, Array, Array]:
     return x, labels, nan_if(bad | ~jnp.isfinite(x).all() | (weights == 0).all(), weights)
 
 
-def at_zero(model: AnyModel) -> AnyModel:
+def at_zero[AnyModel: Model](model: AnyModel) -> AnyModel:
     """The model of rows that are already measured from its origin."""
     return map_nodes(Origin, lambda origin: jax.tree.map(jnp.zeros_like, origin), model)
 

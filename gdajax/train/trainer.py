@@ -16,6 +16,7 @@ from gdajax._base.faults import Faults
 from gdajax._base.programs import jit_with
 from gdajax._base.rows import Chunk, Rows
 from gdajax._kernels.arithmetic import all_finite, divide
+from gdajax.models import Mixture, Params
 from gdajax.train import coordinates
 from gdajax.train.losses import at_zero, centred, discriminative_loss, labelled_rows
 
@@ -30,8 +31,8 @@ class TrainInfo(NamedTuple):
     """The loss before each step, on that step's rows."""
 
 
-def fit(
-    model: coordinates.M,
+def fit[M: (Params, Mixture)](
+    model: M,
     x: Data,
     y: Data,
     *,
@@ -42,7 +43,7 @@ def fit(
     weights: Data | None = None,
     batch_size: int | None = None,
     key: Array | None = None,
-) -> tuple[coordinates.M, TrainInfo]:
+) -> tuple[M, TrainInfo]:
     """Improve a `Params` or a `Mixture` by gradient steps in the coordinates of `unconstrain`.
 
     `loss` and `optimizer` are part of the compiled program, so reuse the same objects to reuse it.
@@ -83,7 +84,7 @@ def fit(
         raise TypeError(f"loss must be a function such as discriminative_loss, not {loss!r}.")
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer must be such as optax.adam(0.01) gives, not {optimizer!r}.")
-    trained: coordinates.M
+    trained: M
     trained, losses, faults = _fit(
         model,
         rows.whole(),

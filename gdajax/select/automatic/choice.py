@@ -184,6 +184,6 @@ def _blended(members: list[Any], entries: list[Entry], shares: Any, floor: Any) 
 def _held_out(design: Design, entries: list[Entry], shares: Any) -> NDArray[Any] | None:
     if not design.scores_all:
         return None
-    p = sum(np.float32(share) * entry.p for entry, share in zip(entries, shares, strict=True))
+    p: Any = sum(np.float32(share) * entry.p for entry, share in zip(entries, shares, strict=True))
     with np.errstate(divide="ignore"):
         return design.for_user(np.log(p), np.nan)

@@ -1,7 +1,7 @@
 """Which rows `best` scores, and what is left out with each. This is bookkeeping, on the host."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,8 +21,8 @@ MOST_SCORED, MOST_SCORES, FEWEST_SCORED = 2**13, 2**19, 2**10
 # Equal rows are copies if under this many would be expected to agree by chance.
 COINCIDENCE = 0.01
 
-Floats: TypeAlias = NDArray[np.float64]
-Numbers: TypeAlias = NDArray[np.intp]
+type Floats = NDArray[np.float64]
+type Numbers = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _grouped_folds(groups: Data, y: NDArray[Any], weights: Floats, num_classes: 
     if len(found) < 2:
         raise ValueError("groups must name at least 2 groups, so that one can be left out.")
     if len(found) <= MOST_FOLDS:
-        return np.searchsorted(found, numbers)
+        return np.asarray(np.searchsorted(found, numbers))
     options: Any = {"weights": weights, "groups": numbers, "num_classes": num_classes}
     return np.asarray(stratified_folds(jax.random.key(0), y, num_folds=MOST_FOLDS, **options), int)
 

@@ -227,7 +227,8 @@ def boundaries(
     grid = _grid(shown[0], plane, [], limits, resolution)
 
     # Without a loss, probabilities are averaged; with one, risks are, whose logs are −merits.
-    sign, summed, lines = 1 if loss is None else -1, np.array(-np.inf), []
+    sign, lines = 1 if loss is None else -1, []
+    summed: Floats = np.array(-np.inf)
     for model in shown:
         merits = _merits(model, grid, plane, loss, class_prior)
         summed = np.logaddexp(summed, sign * merits)

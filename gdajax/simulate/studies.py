@@ -84,7 +84,7 @@ def study(
             resumes from it.
         batch_size: the replications that a device works on at once; by default, as many as stay
             in cache. It changes no data, and the metrics by rounding at most.
-        devices: where to run; by default, all of the default device's platform. They change no data.
+        devices: where to run; by default, all of the default platform. They change no data.
         progress: whether to show a bar, once the study has run for a second.
 
     Returns:

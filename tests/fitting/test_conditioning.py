@@ -83,7 +83,9 @@ def test_a_negligible_remainder_stays_if_its_spreads_differ(dtype):
     x[:, 1] = x[:, 0] + 0.01 * (x[:, 1] - x[:, 0])
     x = (x - 1000).astype(dtype)
     # In float32, one rounding of a row is a twentieth of the narrower class's spread.
-    errors = np.abs(gda.predict_proba(gda.fit(x, y), x) - qr_posterior(x, y, x))
+    # The gap between the columns gives the same model, with no rounding in the reference.
+    gaps = np.c_[x[:, 0], np.float64(x[:, 1]) - x[:, 0]]
+    errors = np.abs(gda.predict_proba(gda.fit(x, y), x) - qr_posterior(gaps, y, gaps))
     assert errors.mean() < 5e4 * np.finfo(dtype).eps
     with pytest.warns(gda.PrecisionWarning, match="Dropped the columns 1"):
         assert gda.fit(x, y, shared=True).kept_features.tolist() == [True, False]

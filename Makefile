@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TESTS ?=
+# CI, and a run of named tests, include those that are marked slow.
+QUICK = $(if $(CI)$(TESTS),,-m "not slow")
 
 .PHONY: demo test lint notebooks reference bench
 
@@ -9,7 +11,7 @@ demo: $(VENV)/.sklearn
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(QUICK) $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

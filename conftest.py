@@ -23,6 +23,10 @@ if not os.environ.get("GDAJAX_DEFAULT_COMPILER"):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share any GPU.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads would spin on the others' cores.
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# Tests share their compiled programs, with each other and with later runs.
+if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 gc.set_threshold(200_000)  # Tracing makes very many small objects.
 

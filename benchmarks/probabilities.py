@@ -47,7 +47,7 @@ def _training():
             start = gda.fit(x, y, covariance="diagonal")
             models = start, train.fit(start, x, y)[0], train.fit(start, x, y, loss=blended)[0]
             scores = [gda.log_posterior(model, test) for model in models]
-            scores.append(LogisticRegression(C=np.inf).fit(x, y).predict_log_proba(test))
+            scores.append(LogisticRegression(alpha=0).fit(x, y).predict_log_proba(test))
             losses.append([metrics.log_loss(log_p, test_y) for log_p in scores])
         rows.append([name, *_summary(losses)])
     return Table(

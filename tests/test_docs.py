@@ -49,6 +49,7 @@ def namespace(tmp_path, monkeypatch):
             jax.config.update(name, value)
 
 
+@pytest.mark.slow
 @over_pages
 def test_blocks_run(page, namespace, tmp_path):
     run_blocks(page, namespace)

@@ -79,6 +79,7 @@ def test_timestamps_keep_their_digits_and_columns_are_matched_by_name():
     close(stats.covariance.entries, gda.summarize(x, y).covariance.entries, 2e-5)
 
 
+@pytest.mark.slow
 @over_kinds([*KINDS, {"covariance": gda.LowRank(1), "shared": True}])
 def test_removing_rows_equals_never_adding_them(kind):
     x, y = random_data()
@@ -99,6 +100,7 @@ def test_removing_rows_equals_never_adding_them(kind):
     assert not streaming.subtract(whole, whole).covariance.entries.any()
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_a_window_slides_in_a_scan(kind, dtype):
     x, y = random_data(n=600)
@@ -136,6 +138,7 @@ def last_accepted(steps):
     return at, jax.tree.map(lambda leaf: np.asarray(leaf)[at], steps)
 
 
+@pytest.mark.slow
 def test_a_slow_drain_is_refused_before_it_is_wrong():
     x = np.random.default_rng(0).standard_normal((1_000_020, 2), np.float32)
     y = np.zeros(len(x), np.int32)
@@ -148,6 +151,7 @@ def test_a_slow_drain_is_refused_before_it_is_wrong():
         streaming.remove(stats, xs[at + 1], ys[at + 1])
 
 
+@pytest.mark.slow
 def test_a_long_window_is_refused_only_if_its_rounding_builds_up():
     rng, steps, held = np.random.default_rng(0), 20_000, 10
 
@@ -181,6 +185,7 @@ def test_the_rounding_of_removals_stays_with_its_rows():
     assert not streaming.update(stats, x, y, retention=0.0).rounding.any()
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_a_removal_is_accurate_or_refused(kind):
     x, y = random_data()
@@ -197,6 +202,7 @@ def test_a_removal_is_accurate_or_refused(kind):
     assert np.isnan(jax.jit(streaming.remove)(whole, x[:1], y[:1]).counts).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
 def test_a_class_that_is_left_short_of_rows_gives_the_same_model():
     x, y = random_data(n=36, d=20)

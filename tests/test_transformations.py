@@ -23,6 +23,7 @@ PUBLIC = {
 STEP = 1e-6
 
 
+@pytest.mark.slow
 def test_the_table_has_every_public_function_and_model():
     excused = set().union(*public_calls.NOT_ARRAY_FUNCTIONS.values())
     assert {*CALLS, *OF_ANY_MODEL, *excused} == set(PUBLIC)
@@ -57,6 +58,7 @@ def check_transformations(function, differentiable=True, precise=True):
     check_lowering(function, np.float32(X), np.int32(Y), multiplies=False, precise=precise)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", CALLS, ids=PUBLIC.get)
 def test_function(function):
     # NumPyro's own products, in the steps of NUTS, have JAX's default precision.
@@ -64,11 +66,13 @@ def test_function(function):
     check_transformations(CALLS[function], function not in WITHOUT_GRADIENT, precise)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name):
     check_transformations(lambda x, y: [call(model(name, x), x) for call in OF_ANY_MODEL.values()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_models_that_were_fitted_apart_share_one_trace(name):
     chex.clear_trace_counter()

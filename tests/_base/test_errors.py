@@ -86,6 +86,7 @@ def test_fit_names_a_wrong_type(change, message):
         gda.fit(**(GOOD | change))
 
 
+@pytest.mark.slow
 def test_under_vmap_only_the_bad_data_set_is_nan():
     cases = [GOOD] + [GOOD | change for change, _ in BAD_VALUES]
     batch = jax.tree.map(lambda *arrays: np.stack(arrays), *cases)
@@ -132,6 +133,7 @@ def test_requests_too_large_for_memory_are_refused_before_any_work():
         _ = wide.covariances
 
 
+@pytest.mark.slow
 def test_diagnosis_and_repr():
     frame = pd.DataFrame(np.c_[X, X[:, 0] - X[:, 1], ONES], columns=["a", "b", "c", "gap", "one"])
     params = gda.fit(frame, Y, num_classes=4)

@@ -45,6 +45,7 @@ def check_refilling(call, *arrays, offset=0):
         np.testing.assert_array_equal(actual, wanted)
 
 
+@pytest.mark.slow
 def test_no_call_reads_a_buffer_after_it_returns(dtype):
     x, y, key = X.astype(dtype), Y.astype(np.int32), jax.random.key(0)
     weights, prior = np.linspace(1, 2, len(y), dtype=dtype), np.array([3, 2, 1], dtype)

@@ -77,6 +77,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_a_new_row_count_compiles_nothing(call):
     x, y = random_data(0, n=102, d=3)
@@ -87,6 +88,7 @@ def test_a_new_row_count_compiles_nothing(call):
         assert names == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_fillers_change_no_result(call, monkeypatch):
     x, y = random_data(0, n=101, d=3)
@@ -105,6 +107,7 @@ def test_a_users_score_sees_only_the_real_rows():
     close(select.tune_centroids(x, y, num_thresholds=3, score=count)[1].scores, 101, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_longer_draw_begins_with_the_shorter(name):
     model = MODELS[name]()
@@ -135,6 +138,7 @@ def count_maps():
     return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put], ids=["host", "device"])
 def test_two_thousand_row_counts(place):
     x, y = random_data(n=2060, d=3)

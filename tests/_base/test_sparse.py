@@ -164,6 +164,7 @@ def test_other_kinds_go_a_chunk_at_a_time(x64, monkeypatch):
     close(gda.log_likelihood(params, sparse.csr_array(x)), expected, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_low_rank_axes_come_from_sparse_products(shared, x64, monkeypatch):
     monkeypatch.setattr(low_rank, "FEW_CELLS", 0)
@@ -173,6 +174,7 @@ def test_low_rank_axes_come_from_sparse_products(shared, x64, monkeypatch):
     close(found.covariances, expected.covariances, 1e-8, 1e-8)
 
 
+@pytest.mark.slow
 def test_scores_of_other_models(x64):
     params, pooled = gda.fit(HARD, Y, **NAIVE), gda.fit(HARD, Y, shared=True, **NAIVE)
     numbers = map(jnp.array, ([2.0, 0.5], [0.7, 0.3], 0.01))

@@ -46,6 +46,7 @@ def test_sorting_groups_every_row_once_and_in_order(num_classes):
     assert used == (rows >= 0).any(1).sum() == (-(-np.bincount(y) // 16)).sum()
 
 
+@pytest.mark.slow
 @over_kinds(KINDS[:4])
 @pytest.mark.parametrize(("d", "k"), [(40, 5), (3, 150)])
 def test_weighted_fits(kind, d, k):
@@ -59,6 +60,7 @@ def test_weighted_fits(kind, d, k):
     close(params.covariances, covariances, 1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_long_products_are_taken_in_blocks():
     x, y = random_data(n=9001, d=131)
     x[:, -1] = x[:, 0] - x[:, 1]
@@ -76,6 +78,7 @@ def test_split_products_keep_float32_digits():
     close(found, a.astype(float) @ b.astype(float).T, 0, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d", "k"), [(20_011, 33, 17), (1031, 131, 251), (5003, 7, 3)])
 def test_scores_in_tiles(n, d, k):
     rng = np.random.default_rng(0)
@@ -87,6 +90,7 @@ def test_scores_in_tiles(n, d, k):
     np.testing.assert_allclose(found, expected, rtol=5e-6)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, NAIVE_BAYES])
 def test_gradients(kind):
     x, y = random_data(n=12_007, d=32, k=16)
@@ -102,6 +106,7 @@ def test_gradients(kind):
     close((gradient * direction).sum(), central_difference(by_scipy, x, direction, 1e-3), 0, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_mixture_of_one_component_is_the_plain_fit():
     x, y = random_data(n=40_009, d=20)
     model, _ = gda.fit_mixture(jax.random.key(0), x, y, num_components=1)

@@ -33,6 +33,7 @@ def sorted_data(n, d):
     return x[np.argsort(y)].astype(np.float32), np.sort(y)
 
 
+@pytest.mark.slow
 @mesh_types
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_only_statistics_cross_devices(kind, axis_type):
@@ -49,6 +50,7 @@ def test_only_statistics_cross_devices(kind, axis_type):
     close(posterior, gaussian_posterior(*textbook(x, y, **kind), x), 5e-4)
 
 
+@pytest.mark.slow
 @mesh_types
 def test_eager_calls_with_every_option(axis_type):
     x, y = sorted_data(120, 4)
@@ -67,6 +69,7 @@ def test_eager_calls_with_every_option(axis_type):
         jax.tree.map(functools.partial(close, atol=1e-3), run(*arrays), expected)
 
 
+@pytest.mark.slow
 @mesh_types
 def test_gradients_and_bad_values_cross_devices(axis_type):
     x, y = sorted_data(120, 4)
@@ -82,6 +85,7 @@ def test_gradients_and_bad_values_cross_devices(axis_type):
         gda.fit(*spread(axis_type, x, y)[1])
 
 
+@pytest.mark.slow
 @mesh_types
 def test_inside_shard_map(axis_type):
     x, y = sorted_data(24_000, 16)
@@ -98,6 +102,7 @@ def test_inside_shard_map(axis_type):
     close(np.asarray(local_means)[0, 0], x[:6000].mean(0, dtype=float), 1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     x, y = sorted_data(120, 4)
     np.savez(tmp_path / "data.npz", x=x, y=y)

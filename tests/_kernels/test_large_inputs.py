@@ -23,6 +23,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 @over_kinds(KINDS[:4])
 def test_awkward_rows_on_the_device(kind):
     """Sorted labels, a drift, a dominant class, a prime row count, and an outlier as the pivot."""
@@ -35,6 +36,7 @@ def test_awkward_rows_on_the_device(kind):
     close(gda.predict_proba(params, jnp.asarray(x)), gaussian_posterior(*expected, x), 5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "d", "kind"),
     [(20_011, 3, QDA), (400_009, 3, LDA), (400_009, 3, NAIVE_BAYES), (100_003, 11, LDA)],
@@ -62,6 +64,7 @@ def test_a_sampled_pivot_skips_deleted_rows_and_survives_wild_ones(kind):
     close(params.covariances[:3, :4, :4], covariances, 1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d", "k"), [(3000, 131, 17), (20_000, 2, 300)])
 def test_many_features_or_classes(n, d, k, x64):
     x, y = random_data(n=n, d=d, k=k)
@@ -75,6 +78,7 @@ def test_large_symmetric_products():
         close(gda.fit(x, y, shared=shared).covariances, textbook(x, y, shared=shared)[2], 2e-5)
 
 
+@pytest.mark.slow
 @over_kinds([LDA, NAIVE_BAYES])
 @pytest.mark.parametrize("offset", [0, 30, 1e4])
 @pytest.mark.parametrize(("n", "d"), [(70_001, 20), (400_001, 3)])
@@ -85,6 +89,7 @@ def test_the_polynomial_shortcut_stays_accurate(kind, offset, n, d):
     close(gda.predict_proba(gda.fit(x, y, **kind), x), expected, 1e-4)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, NAIVE_BAYES])
 def test_weights_and_gradients_in_chunks(kind, x64):
     x, y = random_data(n=70_001, d=20)
@@ -102,6 +107,7 @@ def test_weights_and_gradients_in_chunks(kind, x64):
     close((gradient * direction).sum(), central_difference(lambda v: run(v)[0], x, direction), 1e-7)
 
 
+@pytest.mark.slow
 def test_a_long_batch_of_small_data_sets():
     rng = np.random.default_rng(0)
     xs, ys = rng.normal(size=(2, 701, 100, 10)), rng.integers(0, 3, (2, 701, 100))
@@ -114,6 +120,7 @@ def test_a_long_batch_of_small_data_sets():
         close(posteriors[index], gaussian_posterior(*textbook(x, ys[index]), x), 5e-4)
 
 
+@pytest.mark.slow
 def test_a_memory_mapped_array_is_streamed(tmp_path, monkeypatch):
     # A GPU would take a file of this size whole.
     monkeypatch.setattr("gdajax._base.chunks.transfer_bytes", lambda: 2**23)
@@ -132,6 +139,7 @@ def test_a_memory_mapped_array_is_streamed(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @over_kinds([QDA, NAIVE_BAYES])
 def test_millions_of_rows_on_the_device(kind):
     x, y = random_data(n=1_200_011, d=3)
@@ -143,6 +151,7 @@ def test_millions_of_rows_on_the_device(kind):
     close(params.covariances, covariances, 2e-5)
 
 
+@pytest.mark.slow
 @over_kinds(KINDS[:3])
 def test_working_memory_does_not_grow_with_the_rows(kind):
     def run(x, y):

@@ -76,6 +76,7 @@ def test_clustered_classes_get_a_mixture_with_honest_probabilities():
     close(loss(model, x, y), metrics.log_loss(choice.log_p, chequers(0)[1]), 0.02)
 
 
+@pytest.mark.slow
 def test_the_calls_for_a_gaussian_fit_read_the_base_of_a_blend():
     (model, choice), (x, y) = blend(), chequers(0)
     base = gda.fit(x, y, **choice.options)
@@ -98,6 +99,7 @@ def test_the_calls_for_a_gaussian_fit_read_the_base_of_a_blend():
         simulate.linear_error(model, linear)
 
 
+@pytest.mark.slow
 def test_means_on_a_line_get_reduced_rank_beside_a_base_of_full_rank():
     rng, y = np.random.default_rng(0), np.arange(120) % 6
     x = rng.normal(size=(120, 16)) + 1.5 * y[:, None] * np.eye(16)[0]
@@ -117,6 +119,7 @@ def test_a_blend_is_transformed_saved_and_jitted_whole():
     close(jax.nn.log_softmax(gda.log_joint(model, x)), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_members_take_turns_to_marginalise():
     """Two large batches of LAPACK calls at once would wait for each other for ever."""
     x, y = random_data(n=300, d=64)
@@ -170,6 +173,7 @@ def test_groups_keep_a_subject_from_vouching_for_itself(candidates):
     assert flattered < 0.6 and honest.table["log_loss"][0] > 0.9
 
 
+@pytest.mark.slow
 def test_nan_cells_are_marginalised():
     def draw(seed, n):
         rng, y = np.random.default_rng(seed), np.arange(n) % 2
@@ -187,6 +191,7 @@ def test_nan_cells_are_marginalised():
     assert metrics.calibration_error(log_p, y_test) < 0.07
 
 
+@pytest.mark.slow
 def test_a_fit_that_needs_a_repair_is_calibrated_as_it_is(monkeypatch):
     """The search works in float64. In float32, so little shrinkage of wide data is singular."""
     monkeypatch.setattr("gdajax.select.automatic.candidates.SHRINKAGES", [[1e-7] * 6])
@@ -200,6 +205,7 @@ def test_a_fit_that_needs_a_repair_is_calibrated_as_it_is(monkeypatch):
     assert loss(model, x[30:], y[30:]) < 0.2
 
 
+@pytest.mark.slow
 def test_of_very_many_rows_some_are_scored_and_a_rare_class_is_not_lost(monkeypatch):
     monkeypatch.setattr("gdajax.select.automatic.design.MOST_SCORED", 200)
     rng, y = np.random.default_rng(0), (np.arange(20_000) < 30).astype(int)
@@ -220,6 +226,7 @@ def test_scores_of_the_users_own():
     assert choice.table["score"][0] <= choice.table["score"][1] < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
 def test_degenerate_data_gets_a_usable_model():
     lone = np.where((Y == 1) & (np.arange(36) != np.argmax(Y == 1)), 0, Y)

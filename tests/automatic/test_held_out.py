@@ -38,6 +38,7 @@ def with_constant(x):
     return np.c_[x * np.geomspace(1, 5, x.shape[1]), np.full(len(x), 0.1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d"), [(150, 4), (48, 90)], ids=["narrow", "wide"])
 def test_scores_in_folds_are_those_of_the_models_that_would_be_returned(n, d):
     x, y = random_data(n=n, d=d)
@@ -90,6 +91,7 @@ def rank_one(x, means, covariances):
     return -0.5 * ((x - means) @ axis) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d"), [(36, 4), (54, 70)], ids=["narrow", "wide"])
 def test_a_row_leaves_its_mean_and_the_scatters(n, d):
     x, y = random_data(n=n, d=d)
@@ -120,6 +122,7 @@ def test_a_row_leaves_its_variances():
         close(found[name][1], special.softmax(expected, 1), 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d"), [(24, 2000), (54, 70), (36, 4)])
 def test_no_candidate_is_flattered_on_noise(n, d):
     """A row that had helped to standardise the columns, or to choose them, would be recognised."""
@@ -133,6 +136,7 @@ def test_no_candidate_is_flattered_on_noise(n, d):
     assert len(right) > 100 and max(map(np.mean, right.values())) < 0.45
 
 
+@pytest.mark.slow
 def test_the_search_also_runs_without_float64(monkeypatch):
     x, y = random_data(n=36, d=4)
     exact = gda.select.best(x, y)[1]

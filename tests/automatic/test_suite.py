@@ -1,7 +1,5 @@
 """What `best` achieves on real data, beside tuned logistic regression."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -22,17 +20,18 @@ def scores(*names):
     return np.array(results)
 
 
+@pytest.mark.slow
 def test_few_images_and_spectra():
     assert (scores(*HARDEST)[:, 0] < [0.12, 0.1]).all()
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="it compiles for 16 shapes; set CI=1")
+@pytest.mark.slow
 def test_the_whole_suite():
     error, loss = scores().mean(0)
     assert error <= 0.115 and loss <= 0.36
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="it fits 5,000 × 384; set CI=1")
+@pytest.mark.slow
 def test_conformal_sets_and_alarms_of_the_chosen_model():
     data = reference("more/intents")
     figures = conformal.intents(prediction.fit_best(data["x_train"], data["y_train"]), data)

@@ -35,6 +35,7 @@ def joints(draws):
     return scipy_joints(draws)
 
 
+@pytest.mark.slow
 def test_probabilities_are_averaged_by_default(draws, joints):
     result = bayes.predictive(draws, QUERY)
     close(result.probabilities, special.softmax(joints, -1).mean(0), 1e-5)

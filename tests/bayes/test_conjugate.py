@@ -60,6 +60,7 @@ def textbook_log_joint(x, y, query, covariance, shared, columns=slice(None)):
     return np.stack(logs, -1) + np.log(alpha / alpha.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["iris", "vowel", "crabs", "default_income"])
 def test_jeffreys_predictive_is_geissers_rule(name):
     data = reference(name)
@@ -68,6 +69,7 @@ def test_jeffreys_predictive_is_geissers_rule(name):
     close(actual, data["mass_qda_mle_predictive_exact_posterior"], 1e-8)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_jeffreys_is_the_limit_of_vague_priors(kind):
     posterior = bayes.fit(X, Y, prior=bayes.Jeffreys(), **kind)
@@ -80,6 +82,7 @@ def test_jeffreys_is_the_limit_of_vague_priors(kind):
     close(posterior.scales, gda.fit(X, Y, **kind).covariances * multiples[:, None, None], 1e-12)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_predictive_and_its_marginals_equal_scipys(kind):
     posterior = bayes.fit(X, Y, prior=prior_for(kind), **kind)
@@ -91,6 +94,7 @@ def test_predictive_and_its_marginals_equal_scipys(kind):
     close(marginal, textbook_log_joint(X, Y, 2 * X, columns=observed, **kind), 1e-10)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_evidence_is_the_product_of_sequential_predictives(kind):
     running = bayes.from_prior(prior_for(kind), num_classes=3, num_features=3, **kind)
@@ -116,6 +120,7 @@ def dense(psi):
     return psi if psi.ndim == 3 else psi.reshape(3, -1, 1) * np.eye(3)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_draws_have_the_analytic_moments(kind):
     posterior = bayes.fit(X, Y, prior=prior_for(kind), **kind)
@@ -143,6 +148,7 @@ def test_draws_have_the_analytic_moments(kind):
     close(centre.class_prior, shares.mean(), 1e-12)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, KINDS[2], KINDS[5]])
 def test_predictive_draws_follow_the_predictive(kind):
     posterior = bayes.fit(X, Y, prior=prior_for(kind), **kind)
@@ -202,6 +208,7 @@ def test_replicated_data_sets_share_one_draw_of_the_parameters():
     within_monte_carlo_error(gaps[:, 0] * gaps[:, 1], SCALES["full"].diagonal() / KAPPA)
 
 
+@pytest.mark.slow
 def test_vmap_and_grad_sweep_the_strength():
     def evidence(strength):
         return bayes.log_evidence(bayes.fit(X, Y, prior=bayes.Prior(strength=strength)))
@@ -219,6 +226,7 @@ def shifted_noise():
     return rng.normal(size=(600, 3)), y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", range(6))
 def test_evidence_finds_the_true_kind(truth):
     (noise, y), kind = shifted_noise(), KINDS[truth]

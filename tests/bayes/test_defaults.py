@@ -93,6 +93,7 @@ def test_dataframe_columns_are_matched_by_name():
     close(bayes.update(posterior, frame[list("cba")], Y).means, expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

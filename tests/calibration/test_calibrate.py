@@ -17,6 +17,7 @@ def repeated_columns(seed, n=3000):
     return np.tile(rng.normal(size=(n, 3)) + 2 * np.eye(3)[y], 5), y
 
 
+@pytest.mark.slow
 def test_the_temperature_is_the_least_of_the_loss_and_spares_the_prior(dtype):
     (x, y), (x_held, y_held) = repeated_columns(0), repeated_columns(1)
     model = gda.fit(dtype(x), y, covariance="diagonal")

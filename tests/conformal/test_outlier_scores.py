@@ -107,6 +107,7 @@ def test_sentence_embeddings():
         close(found[name].mean(), expected, 3 * error)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.PrecisionWarning")
 def test_a_pixel_never_lit_in_training_does_not_outrank_unseen_digits():
     natural, added = experiments.unlit_pixels(shared=True)
@@ -116,6 +117,7 @@ def test_a_pixel_never_lit_in_training_does_not_outrank_unseen_digits():
     assert np.median(natural["outliers.relative_mahalanobis"]) < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.PrecisionWarning")
 def test_out_of_fold_scores_keep_the_rate_that_the_training_rows_own_scores_break():
     found = {name: one.mean(0) for name, one in experiments.unseen_digits(shared=True).items()}

@@ -148,6 +148,7 @@ def results(name, shared):
         return [jax.device_get(everything(*case)) for case in cases]
 
 
+@pytest.mark.slow
 @over_structures
 def test_operations_on_covariances(name, shared):
     found = results(name, shared)[0][0]
@@ -264,6 +265,7 @@ def test_regularizers(name, shared):
         same(found[label], definition(dense), label)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [(0, 1e-9), (1, 0), (0.4, 0.1)], ids=str)
 def test_a_regularized_low_rank_fit_with_an_empty_class(settings):
     x, y = random_data(d=8)

@@ -52,6 +52,7 @@ BASE = beside(0.0)
 over_fits = pytest.mark.parametrize("fit", [mixture, student, incomplete])
 
 
+@pytest.mark.slow
 @over_fits
 def test_units_offsets_and_redundant_columns_change_nothing(fit, dtype):
     expected = posterior(fit, BASE)
@@ -91,6 +92,7 @@ def test_an_integer_weight_repeats_a_row(fit, x64):
     close(info.bic, same.bic, 1e-8)
 
 
+@pytest.mark.slow
 @over_fits
 def test_singular_classes_fall_back_and_empty_ones_get_probability_zero(fit, dtype):
     noise = np.random.default_rng(0).normal(size=(120, 3))
@@ -139,6 +141,7 @@ def test_far_modes_keep_their_own_width(dtype):
     close(np.sort(model.variances[..., :3], 1), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_modes_at_any_distance_are_no_collapse(dtype):
     for gap in 800, 1e5 if dtype == np.float32 else 1e12:
         x = two_modes(gap=gap)[0]
@@ -148,6 +151,7 @@ def test_modes_at_any_distance_are_no_collapse(dtype):
         close(np.sort(model.variances[..., :3], 1), np.sort(expected, 1), 0, 0.01)
 
 
+@pytest.mark.slow
 def test_far_modes_are_found_among_many_columns_and_selected():
     rng, y = np.random.default_rng(0), np.arange(4000) % 2
     x = rng.normal(size=(4000, 20))
@@ -157,6 +161,7 @@ def test_far_modes_are_found_among_many_columns_and_selected():
     assert np.mean(gda.predict(model, x[2000:]) == y[2000:]) > 0.96
 
 
+@pytest.mark.slow
 def test_a_stated_floor_does_not_yield():
     x = base_data()[0] + 800 * MODES[:, None] * [1, 0, 0]
     with pytest.warns(gda.CollapseWarning):
@@ -170,6 +175,7 @@ def test_a_column_that_is_always_missing_is_dropped(dtype):
     close(gda.predict_proba(model, BASE), posterior(incomplete, BASE), bound(dtype))
 
 
+@pytest.mark.slow
 def test_one_component_falls_back_as_the_plain_fit_does(x64):
     x = beside(np.where(Y == 0, 1.0, X[:, 0] ** 2))
     model, _ = quietly(gda.fit_mixture, None, x, Y, num_components=1, weights=ONES)

@@ -67,6 +67,7 @@ def direct_maximum(x):
     return centre + sds * mean, root @ root.T * np.outer(sds, sds)
 
 
+@pytest.mark.slow
 def test_pima_agrees_with_direct_maximisation(dtype):
     data, exact = reference("pima_missing"), dtype == np.float64
     x, y = data["x_train"], data["y_train"]
@@ -82,6 +83,7 @@ def test_pima_agrees_with_direct_maximisation(dtype):
     assert climbs(info, 1e-14 if exact else 1e-6)
 
 
+@pytest.mark.slow
 def test_shared_covariance_and_unlabelled_rows_give_a_stationary_point(x64):
     known, rng = np.arange(120) % 3 > 0, np.random.default_rng(0)
     params, info = gda.fit_incomplete(HOLES, Y, shared=True, labeled=known, tolerance=1e-15)
@@ -127,6 +129,7 @@ def recorded(cells):
     return x
 
 
+@pytest.mark.slow
 @over_kinds(KINDS[:3])
 def test_a_column_that_a_class_hardly_records_says_nothing(kind):
     without = gda.fit(TRAIN[:, :3], LABELS, unbiased=False, **kind)
@@ -137,11 +140,13 @@ def test_a_column_that_a_class_hardly_records_says_nothing(kind):
         close(gda.predict_proba(params, FRESH), expected, 5e-3)
 
 
+@pytest.mark.slow
 def test_the_estimator_borrows_an_unrecorded_column_too():
     with_it, without = (GaussianClassifier().fit(x, LABELS) for x in (recorded(0), TRAIN[:, :3]))
     assert np.mean(with_it.predict(FRESH) == without.predict(FRESH[:, :3])) > 0.99
 
 
+@pytest.mark.slow
 def test_columns_that_are_never_seen_together():
     def apart(rows):
         x, half = TRAIN.copy(), np.arange(600) % 4 < 2
@@ -156,6 +161,7 @@ def test_columns_that_are_never_seen_together():
     close(apart(LABELS >= 0), 0, 1e-4)
 
 
+@pytest.mark.slow
 def test_each_row_is_worked_in_the_tier_of_its_own_missing_cells(x64, monkeypatch):
     histogram = np.bincount(np.r_[np.ones(3999, int), 62], minlength=65)
     assert missing.tier_bounds(4000, 64, histogram) == missing.tier_bounds(4000, 64, None)
@@ -189,6 +195,7 @@ def regressions(x, means, covariances):
     return filled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_imputed_cells_are_conditional_means(shared, x64):
     params = gda.fit(X @ (np.eye(3) + 0.4), Y, shared=shared)

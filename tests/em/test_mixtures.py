@@ -27,6 +27,7 @@ WEIGHTS = 1.0 + np.arange(len(X)) % 3
 fit_two = functools.partial(gda.fit_mixture, num_components=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("covariance", "shared", "parameters"),
     [
@@ -56,6 +57,7 @@ def test_steps_match_the_textbook(covariance, shared, parameters):
     close(info.bic, -2 * history[-1] + parameters * np.log(WEIGHTS.sum()), 1e-8)
 
 
+@pytest.mark.slow
 def test_unlabelled_rows_match_the_textbook_when_blocks_are_many():
     rng = np.random.default_rng(0)
     y, known = rng.integers(3, size=12_000), rng.random(12_000) < 0.6
@@ -73,6 +75,7 @@ def test_unlabelled_rows_match_the_textbook_when_blocks_are_many():
         close(actual, expected, 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "shared"), [(1, False), (2, True)])
 def test_unlabelled_rows_reach_a_fixed_point_and_help(count, shared):
     x, y = base_data() if count == 1 else (X, Y)
@@ -97,6 +100,7 @@ def test_unlabelled_rows_reach_a_fixed_point_and_help(count, shared):
     assert np.mean(gda.predict(model, x) == y) > np.mean(gda.predict(few, x) == y) + 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("regularizer", "shared"),
     [
@@ -118,6 +122,7 @@ def test_one_component_is_the_plain_fit(regularizer, shared):
     assert info.converged and info.num_steps <= 4
 
 
+@pytest.mark.slow
 def test_a_regularized_mixture_is_a_fixed_point_of_fit_on_its_responsibilities():
     options = {"regularizer": gda.LedoitWolf(), "weights": WEIGHTS}
     model, _ = fit_two(None, X, Y, init=MODES, tolerance=1e-14, **options)
@@ -134,6 +139,7 @@ def test_a_regularized_mixture_is_a_fixed_point_of_fit_on_its_responsibilities()
     close(model.covariances, (1 - share) * matrices + share * level * np.diag(unit), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_modes_are_found_and_the_criteria_agree_with_scoring():
     model, info = fit_two(KEY, X, Y)
     found = np.asarray(gda.responsibilities(model, X))[np.arange(len(X)), Y].argmax(-1)
@@ -151,6 +157,7 @@ def test_each_class_may_have_its_own_count():
     close(model.means[1], fit_two(KEY, X, Y)[0].means[1], 1e-2)
 
 
+@pytest.mark.slow
 def test_a_warm_start_stays_at_its_fixed_point_whatever_its_origin():
     model, info = fit_two(KEY, X, Y, tolerance=1e-13)
     parts = gda.from_moments(model.means.reshape(6, 3), model.covariances.reshape(6, 3, 3))
@@ -159,6 +166,7 @@ def test_a_warm_start_stays_at_its_fixed_point_whatever_its_origin():
     assert more.num_steps == 3 and more.log_likelihood >= info.log_likelihood - 1e-9
 
 
+@pytest.mark.slow
 def test_responsibilities_as_labels_are_weighted_copies():
     soft = 0.9 * OWN + 0.1 / 3
     model, _ = gda.fit_mixture(None, X[::3], soft[::3], num_components=1, class_prior=[1, 1, 1])
@@ -166,6 +174,7 @@ def test_responsibilities_as_labels_are_weighted_copies():
     close(model.covariances, textbook_m_step(X[::3], shares)[2], 1e-12)
 
 
+@pytest.mark.slow
 def test_the_likelihood_never_falls_and_spikes_lose_the_restarts():
     # Four copies of a far row invite a component of no width.
     x = base_data()[0]
@@ -188,6 +197,7 @@ def test_bic_chooses_a_count_for_each_class():
     close(info.bic.min(0).sum(), info.fit.bic, 1e-2)
 
 
+@pytest.mark.slow
 def test_running_out_of_steps_warns_unless_they_were_asked_for():
     with pytest.warns(gda.ConvergenceWarning, match="6 steps"):
         _, info = fit_two(None, X, Y, init=SHARES, weights=WEIGHTS, max_steps=6)

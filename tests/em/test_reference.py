@@ -8,6 +8,7 @@ from experiments.accuracy import beside_mda, mixture_on_satellite
 from tests.support import close, reference
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["iris", "satellite"])
 @pytest.mark.parametrize(("model_name", "shared"), [("VVV", False), ("EEE", True)])
 def test_fixed_points_match_mclust(name, model_name, shared, x64):
@@ -32,6 +33,7 @@ def test_fixed_points_match_mclust(name, model_name, shared, x64):
     close(gda.responsibilities(model, x)[:, 0], peer["resp"], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vowel", "waveform"])
 def test_five_steps_match_mda(name, x64):
     data = reference(name)
@@ -51,12 +53,14 @@ def test_five_steps_match_mda(name, x64):
     close(posterior, data["mda_seed1_posterior"], 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vowel", "waveform"])
 def test_error_over_ten_seeds_is_near_mda_or_better(name):
     ours, peer = beside_mda(reference(name))
     assert ours <= peer + 0.02
 
 
+@pytest.mark.slow
 def test_a_mixture_beats_qda_on_satellite():
     mixture, qda = mixture_on_satellite(reference("satellite"))
     assert mixture <= qda - 0.01

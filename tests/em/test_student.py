@@ -26,6 +26,7 @@ def log_likelihood(x, allowed, prior, means, scales, df):
     return np.log((joint * allowed).sum(1)).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -73,6 +74,7 @@ def test_the_likelihood_climbs_for_any_tails(x64):
     assert np.median(model.df) > 10
 
 
+@pytest.mark.slow
 def test_noise_in_a_twentieth_of_the_rows_costs_under_a_point():
     robust, dragged, clean = with_wild_rows()
     assert robust <= clean + 0.01 and dragged > clean + 0.05

@@ -31,6 +31,7 @@ over_fits = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @over_fits
 def test_mapped_fits_match_eager_ones_and_a_bad_data_set_is_nan_alone(fit, x, x64):
     xs, keys = np.stack([x, x[:, ::-1] ** 3, x]), jax.random.split(KEY, 3)
@@ -49,6 +50,7 @@ def test_mapped_fits_match_eager_ones_and_a_bad_data_set_is_nan_alone(fit, x, x6
     assert np.isnan(models.means[2]).all() and np.isnan(models.class_prior[2]).all()
 
 
+@pytest.mark.slow
 @over_fits
 def test_gradients_match_finite_differences(fit, x, x64):
     x, rng = np.c_[x, np.ones(120)], np.random.default_rng(0)
@@ -84,6 +86,7 @@ def test_the_floor_has_the_right_derivative_where_eigenvalues_repeat(x64):
     close(jax.jacrev(whitening)(0.0), central_difference(whitening, 0.0, 1.0), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fit", "axis_type", "masked"),
     [
@@ -109,6 +112,7 @@ def test_only_statistics_cross_devices(fit, axis_type, masked, x64):
     close(info.history, expected.history, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_fit_inside_shard_map(x64):
     mesh, arrays = spread(AxisType.Explicit, X, Y)
     local = functools.partial(student, axis_name="rows")
@@ -117,6 +121,7 @@ def test_a_fit_inside_shard_map(x64):
     close(model.means, student(X, Y)[0].means, 1e-9)
 
 
+@pytest.mark.slow
 @over_fits
 def test_fits_lower_for_accelerators_at_full_precision(fit, x):
     shapes = (

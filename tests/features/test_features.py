@@ -55,6 +55,7 @@ def assert_steps(result, expected):
     close(result.p_values, expected[4], 1e-30, rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", ["forward", "backward", "both"])
 def test_steps_agree_with_determinants(direction):
     # The last column is the best on its own, and adds nothing once its parts are in.
@@ -71,6 +72,7 @@ def test_steps_agree_with_determinants(direction):
     assert np.flatnonzero(result.selected).tolist() == sorted(chosen)
 
 
+@pytest.mark.slow
 def test_stats_weights_and_wide_rows():
     weights = np.arange(120) % 3
     expected = brute_steps(np.repeat(X, weights, 0), np.repeat(Y, weights), "forward", 0.05)[1]
@@ -82,6 +84,7 @@ def test_stats_weights_and_wide_rows():
     assert_steps(select.stepwise(*WIDE, max_features=5), brute_steps(*WIDE, "forward", 0.05, 5)[1])
 
 
+@pytest.mark.slow
 def test_redundant_columns_never_enter_and_a_separating_one_does():
     x = np.float32(np.c_[X[:, :5], 2 * X[:, 0], X[:, 1] + X[:, 2], np.full(120, 0.1)])
     features = select.stepwise(x, Y, level=1.0).features
@@ -93,6 +96,7 @@ def test_redundant_columns_never_enter_and_a_separating_one_does():
     assert select.stepwise(0 * x, Y).features.size == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["iris", "crabs", "pima_complete", "vowel", "waveform", "satellite"]
 )
@@ -152,6 +156,7 @@ CHOOSERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHOOSERS)
 def test_selection_inside_folds_is_at_chance_on_noise(name):
     y = np.arange(40) % 2
@@ -166,6 +171,7 @@ def test_selection_inside_folds_is_at_chance_on_noise(name):
     assert error(xs[0], CHOOSERS[name](xs[0], y)) < 0.3  # Choosing from all the rows cheats.
 
 
+@pytest.mark.slow
 def test_selection_inside_a_bootstrap_and_a_study():
     chooser = partial(select.rank_features, max_features=2, decorrelate=False)
     method = partial(select.fit_selected, features=chooser, covariance="diagonal", num_classes=3)
@@ -204,6 +210,7 @@ def test_refusals():
         select.fit_selected(X, Y, features=lambda x, y: [0], weights=Y + 1)
 
 
+@pytest.mark.slow
 def test_removals_keep_their_digits_on_spectra_in_float32():
     data = reference("more/fruit")
     x, y = np.float32(data["x_train"]), data["y_train"]

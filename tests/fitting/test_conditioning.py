@@ -49,6 +49,7 @@ def exact_accuracy(draw, shared):
     return (qr_posterior(*draw(0), queries, shared=shared).argmax(1) == truth).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fit", "shared"),
     [(gda.fit, False), (gda.fit, True), (bayes.fit, False)],
@@ -60,6 +61,7 @@ def test_a_small_remainder_that_holds_the_signal_is_used(draw, fit, shared):
         assert accuracy(model, draw(1)) > exact_accuracy(draw, shared) - 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "shared", "least"),
     [(awkward.with_missing_value_code, True, 0.72), (awkward.spectra, False, 0.99)],
@@ -91,6 +93,7 @@ def test_a_negligible_remainder_stays_if_its_spreads_differ(dtype):
         assert gda.fit(x, y, shared=True).kept_features.tolist() == [True, False]
 
 
+@pytest.mark.slow
 @both_kinds
 def test_the_rounding_of_shares_is_not_fitted(shared, dtype):
     for seed in range(5):
@@ -119,6 +122,7 @@ def test_statistics_keep_a_remainder_that_they_cannot_resolve():
     assert accuracy(model, awkward.prices(1)) > 0.99 and not model.fallback.any()
 
 
+@pytest.mark.slow
 @ignores_shrinkage
 @pytest.mark.filterwarnings("ignore::gdajax.PrecisionWarning")
 def test_shrinkage_for_a_singular_class_spares_the_small_remainder():
@@ -132,6 +136,7 @@ def test_shrinkage_for_a_singular_class_spares_the_small_remainder():
         assert model.fallback.all() and accuracy(model, awkward.spectra(1)) > least
 
 
+@pytest.mark.slow
 @ignores_shrinkage
 def test_wide_spectra():
     (x, y), fresh = awkward.spectra(0, n=100, d=200), awkward.spectra(1, d=200)
@@ -157,6 +162,7 @@ def test_an_exact_combination_that_separates_the_classes_is_kept():
         assert accuracy(model, (x, y)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 def test_classes_far_apart_keep_the_spread_within_them(covariance):
     (x, y), fresh = awkward.far_pairs(0), awkward.far_pairs(1)
@@ -178,6 +184,7 @@ def test_a_model_keeps_its_extra_digits_in_a_file_and_a_pickle():
     assert (under_jit == awkward.sessions(1)[1]).all()
 
 
+@pytest.mark.slow
 def test_a_float64_model_keeps_its_offsets_where_x64_is_off():
     x, y = base_data()
     x = x + [1.7e9, 0, 0]
@@ -233,6 +240,7 @@ def awkward_cases(dtype):
         yield x.astype(dtype), y, max(20 * eps * lost, 1e-9)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_every_route_agrees_with_qr_on_awkward_data(shared, dtype):
     cases = list(awkward_cases(dtype))
@@ -258,6 +266,7 @@ def test_float64_rows_agree_with_qr_while_x64_is_off(shared):
         close(found, qr_posterior(x, y, x[1:], shared=shared), 5e-3)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_float64_statistics_agree_with_qr_on_awkward_data(shared, x64):
     for seed in range(9):
@@ -277,6 +286,7 @@ def test_float32_finds_a_signal_at_the_limit_of_its_digits():
         assert accuracy(model, (x, y)) > exact - 0.06
 
 
+@pytest.mark.slow
 def test_light_shrinkage_is_exact_in_float32():
     x, y = awkward_data(0, 1e7)
     x = x.astype(np.float32)
@@ -298,6 +308,7 @@ def test_marginals_and_maps_of_an_ill_conditioned_model():
     close(gda.diagnose(model).condition[0], singular[0] / singular[-1], 0, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_gradients_through_the_rare_path(x64):
     x, y = awkward_data(0, 1e8)
     x /= x.std(0)
@@ -312,6 +323,7 @@ def test_gradients_through_the_rare_path(x64):
     close(slope, central_difference(loss, weights, direction, 1e-4), 0, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_rows_in_many_chunks_or_on_many_devices():
     x, y = awkward.prices(0, n=2**21 + 4 * 999)
     x, queries = x.astype(np.float32), awkward.prices(1)[0].astype(np.float32)
@@ -321,12 +333,14 @@ def test_rows_in_many_chunks_or_on_many_devices():
         close(gda.predict_proba(jax.device_get(model), queries), qr_posterior(x, y, queries), 0.01)
 
 
+@pytest.mark.slow
 def test_fruit_has_the_posteriors_of_mass():
     data = reference("more/fruit")
     model = gda.fit(data["x_train"], data["y_train"], shared=True)
     close(gda.predict_proba(model, data["x_test"]), data["mass_lda_moment_posterior"], 1e-3)
 
 
+@pytest.mark.slow
 def test_meats_in_both_float_types(dtype):
     data, scores = reference("more/meats"), []
     x, y = (np.concatenate([data[f"{part}_train"], data[f"{part}_test"]]) for part in "xy")
@@ -344,6 +358,7 @@ def test_meats_in_both_float_types(dtype):
     assert np.mean(scores) >= 0.92
 
 
+@pytest.mark.slow
 def test_embeddings_with_dead_units():
     data = reference("more/intents")
     x, y, queries = data["x_train"], data["y_train"], data["x_test"]

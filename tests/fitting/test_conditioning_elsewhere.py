@@ -25,6 +25,7 @@ def accuracy(model, data=FRESH):
     return (np.asarray(gda.predict(model, data[0])) == data[1]).mean()
 
 
+@pytest.mark.slow
 def test_em_agrees_with_qr_on_awkward_data():
     fit = functools.partial(gda.fit_mixture, None, num_components=1, num_classes=3)
     for seed in range(6):
@@ -34,6 +35,7 @@ def test_em_agrees_with_qr_on_awkward_data():
         close(gda.predict_proba(fit(x, y)[0], x[1:]), wanted, 3e-6 * 10 ** (2 + seed / 2) + 3e-3)
 
 
+@pytest.mark.slow
 def test_em_has_the_likelihood_of_any_other_basis_under_jit():
     fit = jax.jit(functools.partial(gda.fit_student, num_classes=2, df=5.0))
     (model, info), (_, plain) = fit(NARROW, Y), fit(GAPS.astype(np.float32), Y)
@@ -42,6 +44,7 @@ def test_em_has_the_likelihood_of_any_other_basis_under_jit():
     assert accuracy(model) > 0.99
 
 
+@pytest.mark.slow
 def test_an_unlabelled_wild_row_hides_no_column():
     (x, y), fresh = awkward.with_missing_value_code(0), awkward.with_missing_value_code(1)
     known = np.arange(len(y)) > 0
@@ -49,6 +52,7 @@ def test_an_unlabelled_wild_row_hides_no_column():
     assert accuracy(model, fresh) > 0.72
 
 
+@pytest.mark.slow
 def test_missing_cells_hide_no_column():
     x, y = awkward.sessions(0, n=240)
     holes = np.where(np.random.default_rng(0).random(x.shape) < 0.05, np.nan, x)
@@ -57,11 +61,13 @@ def test_missing_cells_hide_no_column():
     assert not info.collapsed.any() and model.offsets.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_the_best_model_uses_the_small_remainder():
     for x, y, fresh in (X, Y, FRESH), (*awkward.sessions(0, n=240), awkward.sessions(1)):
         assert accuracy(select.best(x, y)[0], fresh) > 0.99
 
 
+@pytest.mark.slow
 def test_leave_one_out_agrees_with_qr():
     rest = [np.arange(len(Y)) != i for i in range(len(Y))]
     wanted = np.array([qr_log_posterior(NARROW[r], Y[r], NARROW[~r])[0] for r in rest])
@@ -75,11 +81,13 @@ def test_leave_one_out_agrees_with_qr():
         close(log_p[:, 1] - log_p[:, 0], odds, 0.02, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_classical_tests_are_the_same_in_any_basis():
     for test in select.box_m, select.wilks_lambda:
         close(test(NARROW, Y).statistic, test(GAPS, Y).statistic, 0, rtol=0.01)
 
 
+@pytest.mark.slow
 def test_nuts_recovers_the_small_remainder():
     options = {"num_warmup": 200, "num_draws": 1000, "progress_bar": False}
     draws, info = mcmc.sample(KEY, NARROW, Y, shared=True, **options)
@@ -99,6 +107,7 @@ def test_estimators_go_back_to_their_rows(estimator):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.PrecisionWarning")
 def test_the_estimator_on_spectra_and_embeddings():
     def fitted(name):

@@ -28,6 +28,7 @@ seeded = settings(max_examples=8, deadline=None, derandomize=True, database=None
 seeds = st.integers(0, 2**31)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_fit_is_the_textbook_estimate(kind, dtype):
     x, y = random_data()
@@ -44,6 +45,7 @@ def test_fit_is_the_textbook_estimate(kind, dtype):
         assert not np.any(params.fallback) and not np.any(params.shrinkage)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_scores_match_scipy(kind, x64):
     x, y = random_data()
@@ -105,6 +107,7 @@ def test_integer_weights_repeat_rows(kind, seed):
         close(gda.predict_proba(params, x), gaussian_posterior(*expected, x), 1e-10)
 
 
+@pytest.mark.slow
 @over_kinds()
 @seeded
 @given(seed=seeds)

@@ -66,6 +66,7 @@ def accuracy(posterior, y=Y):
     return (posterior.argmax(-1) == y).mean()
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_units_do_not_matter(kind, dtype):
     wide = base_data(width=6)[0]
@@ -85,6 +86,7 @@ def test_shrinkage_intensity_is_free_of_units(regularizer):
         close(gda.fit(x * np.float32(scale), Y, regularizer=regularizer).shrinkage, plain, 1e-5)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_timestamps_keep_their_digits_without_x64(kind):
     for offset in 1.7e9, 1.7e12:
@@ -114,6 +116,7 @@ def test_offset_float32_equals_float64_on_the_same_numbers(kind):
         close(posterior, expected(kind, x), 1e-5)
 
 
+@pytest.mark.slow
 @over_kinds()
 @pytest.mark.parametrize("rows", [40, 4000])
 def test_a_distant_class_does_not_blur_the_others(kind, rows):
@@ -122,6 +125,7 @@ def test_a_distant_class_does_not_blur_the_others(kind, rows):
     close(gda.predict_proba(gda.fit(x, y, **kind), x), expected(kind, x, y), 5e-4)
 
 
+@pytest.mark.slow
 @over_kinds(UNIT_FREE_KINDS)
 def test_constant_columns_are_dropped(kind, dtype):
     x = padded(0.1 * ONES).astype(dtype)
@@ -141,6 +145,7 @@ def test_constant_columns_are_dropped(kind, dtype):
         assert gda.log_density(params, query).max() < most
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_redundant_columns_are_dropped(kind, dtype):
     one_hot = np.eye(3)[np.random.default_rng(1).integers(0, 3, len(B))]
@@ -161,6 +166,7 @@ def test_redundant_columns_are_dropped(kind, dtype):
         assert in_subspace(params, gda.sample(jax.random.key(0), params, 120)[0])
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_redundant_columns_are_found_in_many_rows_and_columns(kind):
     rng = np.random.default_rng(0)
@@ -174,6 +180,7 @@ def test_redundant_columns_are_found_in_many_rows_and_columns(kind):
         assert in_subspace(params, x[::97])
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 @pytest.mark.parametrize(("n", "levels"), [(4000, 3), (100_000, 2), (100_000, 6)])
 def test_scaled_dummy_columns_lose_exactly_one(kind, n, levels):
@@ -186,6 +193,7 @@ def test_scaled_dummy_columns_lose_exactly_one(kind, n, levels):
         assert params.kept_features.tolist() == [True] * (levels - 1) + [False]
 
 
+@pytest.mark.slow
 @over_kinds(UNIT_FREE_KINDS)
 @pytest.mark.parametrize(("d", "soft"), [(1, False), (3, False), (2, True)])
 def test_discrete_columns_do_not_drift(kind, d, soft):
@@ -196,6 +204,7 @@ def test_discrete_columns_do_not_drift(kind, d, soft):
     close(params.variances, np.einsum("kii->ki", textbook(x, y, **kind)[2]), 0, rtol=1e-5)
 
 
+@pytest.mark.slow
 @over_kinds(UNIT_FREE_KINDS)
 def test_a_column_equal_to_the_label_is_used(kind, dtype):
     noise = np.random.default_rng(0).normal(size=(len(Y), 5))
@@ -216,6 +225,7 @@ def test_a_column_constant_within_one_class(kind, dtype):
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_tiny_classes(kind, dtype):
     x, place = base_data(width=6)[0], np.arange(len(Y)) % 40
@@ -225,6 +235,7 @@ def test_tiny_classes(kind, dtype):
             assert accuracy(posterior) > 0.55
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_wide_data_matches_shrinkage_lda(kind):
     ours, theirs = [], []
@@ -277,6 +288,7 @@ def test_weights_delete_rows_and_have_no_scale(kind, dtype):
             close(posterior, expected(kind, x), tolerance(dtype))
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_a_class_prior_only_reweights(kind, dtype):
     for prior in [0.9, 0.05, 0.05], [0.0, 0.5, 0.5]:
@@ -298,6 +310,7 @@ def test_the_four_point_example():
     close(gda.log_posterior(params, [1000])[0], -2000, 1e-3)
 
 
+@pytest.mark.slow
 @over_kinds()
 @pytest.mark.parametrize("copies", [1, 50_000])
 def test_rows_that_cannot_be_scored_are_never_class_zero(kind, copies):
@@ -313,6 +326,7 @@ def test_rows_that_cannot_be_scored_are_never_class_zero(kind, copies):
         assert np.isnan(scores[:, 1:3]).all() and np.isfinite(scores[:, 3]).all()
 
 
+@pytest.mark.slow
 @over_kinds(KINDS[:3])
 def test_rows_streamed_one_at_a_time(kind, dtype):
     x = padded(np.where(Y == 1, 0.3, 7.1 * B[::-1, 0] ** 2)).astype(dtype)
@@ -365,6 +379,7 @@ def test_a_prior_by_label_is_read_by_label():
         gda.fit(B, Y, class_prior={0: 1, 1: 1, 2: 1, 3: 1})
 
 
+@pytest.mark.slow
 def test_a_null_in_a_nullable_column_is_a_missing_cell():
     frame = pd.DataFrame(B).convert_dtypes()
     frame.iloc[5, 1] = pd.NA

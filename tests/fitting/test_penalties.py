@@ -48,6 +48,7 @@ def test_wide_spectra_get_the_dense_answer_in_float32():
     close(found, gaussian_posterior(prior, means, matrices, x[40:]), 2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_leave_one_out_equals_refits(shared, x64):
     options = {"regularizer": gda.Penalty(OMEGA, 0.5), "class_prior": [1, 1, 1], "shared": shared}
@@ -58,6 +59,7 @@ def test_leave_one_out_equals_refits(shared, x64):
     close(gda.select.loo_log_posterior(X, Y, **options), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_tuned_penalty_finds_a_smooth_direction_that_shrinkage_misses():
     rng, y = np.random.default_rng(0), np.arange(40) % 2
     bump = 0.7 * np.exp(-(np.linspace(-4, 4, 100) ** 2))

@@ -28,6 +28,7 @@ def peers(data):
     return {name: value for name, value in options.items() if f"{name}_posterior" in data}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SETS.split())
 def test_posteriors(name, dtype):
     data = reference(name)
@@ -86,6 +87,7 @@ def test_published_confusion_tables(name, shared, loss, table):
     assert np.bincount(2 * actions + data["y_test"]).reshape(2, 2).tolist() == table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vowel", "fgl", "khan"])
 def test_shrunken_centroids_match_pamr(name, dtype):
     data = reference(name)
@@ -99,6 +101,7 @@ def test_shrunken_centroids_match_pamr(name, dtype):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_default_fit_classifies_khan(shared):
     data = reference("khan")
@@ -106,6 +109,7 @@ def test_default_fit_classifies_khan(shared):
     assert (gda.predict(params, data["x_test"]) == data["y_test"]).mean() >= 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 def test_default_fit_is_useful_on_fgl(covariance):
     data = reference("fgl")

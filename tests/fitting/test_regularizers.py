@@ -28,6 +28,7 @@ def pooled_variances(covariance="full"):
     return np.diag(textbook(X, Y, covariance, shared=True)[2][0])
 
 
+@pytest.mark.slow
 @over_kinds()
 @pytest.mark.parametrize("standardize", [True, False])
 def test_friedman(kind, standardize, x64):
@@ -76,6 +77,7 @@ def test_diagonal_ledoit_wolf_counts_only_the_variances(x64):
     )
 
 
+@pytest.mark.slow
 @over_kinds()
 @pytest.mark.parametrize("regularizer", ALL[2:], ids=lambda r: type(r).__name__)
 def test_integer_weights_repeat_rows(kind, regularizer, x64):
@@ -86,6 +88,7 @@ def test_integer_weights_repeat_rows(kind, regularizer, x64):
     close(gda.log_joint(weighted, X), gda.log_joint(repeated, X), 1e-9)
 
 
+@pytest.mark.slow
 @over_kinds(UNIT_FREE_KINDS[:2])
 @pytest.mark.parametrize("regularizer", ALL[:4], ids=lambda r: type(r).__name__)
 def test_units_and_constant_columns_do_not_matter(kind, regularizer, x64):
@@ -102,6 +105,7 @@ def test_jit_cannot_mistake_one_regularizer_for_another():
     assert [structures.count(structure) for structure in structures] == [1] * 4
 
 
+@pytest.mark.slow
 def test_settings_can_be_mapped_over():
     def fit(pooling, shrinkage):
         return gda.fit(X, Y, regularizer=gda.Friedman(pooling, shrinkage)).covariances
@@ -120,6 +124,7 @@ def test_a_users_own_regularizer():
     close(gda.fit(X, Y, regularizer=halfway).covariances, expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "least"), [("digits", 0.93), ("breast_cancer", 0.935), ("wine", 0.94)]
 )
@@ -162,6 +167,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_regularizer_can_close_over_a_traced_value(route, x64):
     def score(amount, make=ridge_by):
@@ -210,6 +216,7 @@ def test_a_changed_value_outside_a_regularizer_is_seen_and_an_unchanged_one_is_n
     check(4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("shared", [True, False])
 def test_raw_rules_are_scikit_learns_on_the_residuals(shared):
@@ -225,6 +232,7 @@ def test_raw_rules_are_scikit_learns_on_the_residuals(shared):
     close(params.covariances, plain + 0.2 * level * np.eye(6), 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 def test_a_raw_rule_is_raw_in_em_and_in_leave_one_out():
     x, y = random_data(n=60, d=5)
@@ -239,6 +247,7 @@ def test_a_raw_rule_is_raw_in_em_and_in_leave_one_out():
     close(ours, same, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("n", "d"), [(60, 5), (18, 130)], ids=["narrow", "wide"])
 @pytest.mark.parametrize("standardize", [True, False])

@@ -32,6 +32,7 @@ def test_a_strict_fit_is_the_textbook_one(kind):
     close(gda.predict_proba(params, X), expected, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "y", "kind", "message"),
     [
@@ -73,6 +74,7 @@ def test_strict_must_be_a_flag():
         gda.fit(X, Y, strict="yes")
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_a_known_ridge_needs_no_repair_however_bad_the_rows(kind):
     """A class of two rows holds all of one column's variance, and another column copies it."""

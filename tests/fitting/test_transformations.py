@@ -84,6 +84,7 @@ def assert_gradient_matches(function, *point):
         close(slope @ direction, expected, 1e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_vmap_equals_a_loop(kind):
     mapped = jax.jit(jax.vmap(pipeline(kind)))
@@ -115,6 +116,7 @@ def test_new_values_and_near_row_counts_trace_nothing_and_far_ones_do(kind, capl
     assert traces(*(np.concatenate([array] * 30) for array in second)) > 0
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_gradients_with_respect_to_rows_and_weights(kind, x64):
     x, y, weights = (array[0] for array in data_sets(1))
@@ -126,6 +128,7 @@ def test_gradients_with_respect_to_rows_and_weights(kind, x64):
         )
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_gradients_with_respect_to_parameters(kind, x64):
     x, y = random_data()
@@ -134,6 +137,7 @@ def test_gradients_with_respect_to_parameters(kind, x64):
     )
 
 
+@pytest.mark.slow
 def test_gradients_with_respect_to_settings(x64):
     for x, y in random_data(), random_data(n=15, d=140):
 
@@ -146,6 +150,7 @@ def test_gradients_with_respect_to_settings(x64):
         assert_gradient_matches(run, 0.3, 0.2)
 
 
+@pytest.mark.slow
 def test_gradients_at_the_identity_and_second_derivatives(x64):
     x, y = random_data()
 
@@ -160,6 +165,7 @@ def test_gradients_at_the_identity_and_second_derivatives(x64):
     close(volume(np.eye(4)), np.eye(4) / 2, 1e-10)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_few_shot_training_with_dead_features_and_an_empty_class(kind):
     (x, y), (queries, truth) = base_data(0, 5, 64), base_data(1, 5, 64)
@@ -175,6 +181,7 @@ def test_few_shot_training_with_dead_features_and_an_empty_class(kind):
         assert_gradient_matches(lambda x: loss(x * live), x)
 
 
+@pytest.mark.slow
 def test_nested_vmap_and_scan_and_batched_read_outs():
     xs, ys, _ = data_sets(2)
     counts = np.random.default_rng(0).integers(1, 4, (3, 90))
@@ -217,6 +224,7 @@ def test_eager_calls_compile_once_for_a_shape(caplog):
         assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

@@ -40,6 +40,7 @@ def check_ties(code, covariances, atol=1e-8):
         close(units - units[0], 0, atol)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["iris", "crabs", "pima_complete", "vowel", "waveform", "satellite"]
 )
@@ -57,6 +58,7 @@ def test_the_ranking_has_the_likelihoods_and_counts_of_mclust(name, x64):
     close(gda.select.bic(model, x, y), ranking.table["bic"][0], 0, 1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", CODES)
 def test_posteriors_are_those_of_mclust(code, x64):
     data, peer = reference("iris"), reference("more/iris")
@@ -92,6 +94,7 @@ def test_statistics_weights_and_column_order_change_nothing(code, x64):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", METHODS)
 def test_float32_keeps_the_small_axes_of_ill_scaled_columns(code):
     x = X * [1e-5, 1, 1e6, 3] + [0, 1.7e9, 0, 0]
@@ -103,6 +106,7 @@ def test_float32_keeps_the_small_axes_of_ill_scaled_columns(code):
     close(gda.predict_proba(fit(x, Y, covariance=code), x), expected, 5e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", METHODS[1:])
 def test_redundant_columns_and_an_empty_class_change_nothing(code, x64):
     x = np.c_[X[:, :2], np.full(150, 0.1), X[:, 2:], X[:, 0] + X[:, 1]]
@@ -111,6 +115,7 @@ def test_redundant_columns_and_an_empty_class_change_nothing(code, x64):
     assert not found[:, 3].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", METHODS[1:])
 def test_a_small_class_is_shrunk_only_where_no_maximum_exists(code, x64):
     x = np.c_[X, np.random.default_rng(1).normal(size=(150, 2))]
@@ -135,6 +140,7 @@ def test_a_shape_that_runs_off_toward_a_large_singular_class_is_shrunk(x64):
         assert params.fallback.any() and np.linalg.cond(params.covariances).max() < 1e3
 
 
+@pytest.mark.slow
 def test_the_common_axes_of_one_class_are_its_own_in_float32():
     x, y = base_data()
     close(gda.fit(x, 0 * y, covariance="VVE").covariances[0], np.cov(x.T), 2e-5)
@@ -144,6 +150,7 @@ def test_a_regularizer_comes_before_the_ties(x64):
     check_ties("EVV", gda.fit(X, Y, covariance="EVV", regularizer=gda.OAS()).covariances)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", METHODS)
 def test_gradients_under_jit_and_vmap(code, x64):
     def loss(x):
@@ -178,6 +185,7 @@ def two_modes(seed=0, rows=400):
     return x + 12 * mode[:, None] * [1, -1], y
 
 
+@pytest.mark.slow
 def test_em_climbs_and_keeps_the_ties(x64):
     (x, y), code = two_modes(), "VVE"
     options = {"num_components": 2, "covariance": code, "tolerance": 1e-10}
@@ -193,6 +201,7 @@ def test_em_climbs_and_keeps_the_ties(x64):
     close(info.bic, gda.select.bic(model, x, y), 1e-7)
 
 
+@pytest.mark.slow
 def test_each_class_chooses_its_own_kind_and_count(x64):
     x, y = two_modes()
     kinds = "EII", "VVI", "EEE", "EEV", "VVV"
@@ -205,6 +214,7 @@ def test_each_class_chooses_its_own_kind_and_count(x64):
     close(info.bic.min((0, 1)).sum(), gda.select.bic(model, x, y), 1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", ["VEE", "EVV"])
 def test_p_values_allow_for_the_tied_parameters(code):
     y, truth = np.arange(60) % 3, gda.fit(*random_data(d=6), shared=True)

@@ -37,6 +37,7 @@ def assert_same_model(wide, dense, queries):
         close(getattr(wide, name), getattr(dense, name), 1e-9)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 @pytest.mark.parametrize(
     "regularizer",
@@ -69,6 +70,7 @@ def test_wide_data_with_few_live_columns_is_fitted_exactly(kind, x64):
         assert_same_model(wide, dense_fit(x, Y, **kind), np.r_[x[:15], QUERIES[:15]])
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_float32_is_accurate_and_everything_else_works(kind):
     with jax.enable_x64(True):
@@ -91,6 +93,7 @@ def test_float32_is_accurate_and_everything_else_works(kind):
     close(np.cov(np.delete(gda.whiten(wide, draws, 1), 5, 1).T), np.eye(139), 0.1)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_very_wide_data_never_forms_a_square_matrix(kind):
     def run(x, y):
@@ -108,6 +111,7 @@ def probabilistic_pca(x, y, rank, shared):
     return prior, means, (vectors * values[:, None]) @ vectors.mT * np.outer(sds, sds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize(("n", "d"), [(90, 6), (30, 40)])
 def test_class_subspaces_are_probabilistic_pca(n, d, shared, x64):
@@ -120,6 +124,7 @@ def test_class_subspaces_are_probabilistic_pca(n, d, shared, x64):
         assert max(leaf.size for leaf in jax.tree.leaves(params)) <= 3 * 2 * d
 
 
+@pytest.mark.slow
 def test_class_subspaces_with_tiny_and_empty_classes():
     x, y = random_data(n=30, d=40)
     x = x + 3 * np.eye(3, 40).repeat(4, 1)[y, :40]

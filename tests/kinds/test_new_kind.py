@@ -65,6 +65,7 @@ def test_few_rows_and_an_empty_class_need_no_fallback_under_jit():
     )
 
 
+@pytest.mark.slow
 def test_fit_mixture_reaches_a_fixed_point_of_the_constrained_em(x64):
     x = X + 4 * (np.arange(48) % 2)[:, None] * [1, -1, 1, -1]
     options = {"num_components": 2, "covariance": KIND, "tolerance": 1e-12}
@@ -78,6 +79,7 @@ def test_fit_mixture_reaches_a_fixed_point_of_the_constrained_em(x64):
     close(info.bic, gda.select.bic(model, x, Y), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("regularizer", [None, gda.Ridge(0.2)], ids=repr)
 def test_leave_one_out_equals_refits(regularizer, x64):
     options = {"regularizer": regularizer, "class_prior": [1, 1, 1]}
@@ -95,6 +97,7 @@ def test_bic_counts_its_parameters(x64):
     close(gda.select.bic(params, X, Y), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_student_and_incomplete_fits_keep_the_constraint(x64):
     model, _ = gda.fit_student(X, Y, df=4, covariance=KIND, tolerance=1e-13)
     residuals = (X - model.means[0])[Y == 0]

@@ -36,6 +36,7 @@ def posteriors(x, y, queries=None, **options):
     return gda.predict_proba(model, x if queries is None else queries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "penalties"),
     [((X, Y), [0.01, 0.3, 1.0]), (WIDE, [0.5, 0.8]), (sparse_data(1, 40, 200, 4), [0.6, 0.8])],
@@ -103,6 +104,7 @@ def test_weights_repeat_and_delete_rows():
     close(posteriors(X, Y, weights=np.full(120, 1e-10)), posteriors(X, Y), 5e-4)
 
 
+@pytest.mark.slow
 def test_constant_copied_and_separating_columns():
     plain = np.c_[X[:, :6], np.zeros((120, 2))]
     odd = np.c_[X[:, :6], 3 * X[:, 0], np.full(120, 0.1)]
@@ -174,10 +176,12 @@ def study_of(truth, rows, replications):
     return result.values["error"].mean()
 
 
+@pytest.mark.slow
 def test_the_tuner_is_a_method_in_a_study():
     assert 0.10 < study_of(sparse_truth(130), 30, 4) < 0.25
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="it takes most of a minute; set CI=1")
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("GDAJAX_DEFAULT_COMPILER"), reason="it needs optimised code")
 def test_the_tuned_error_on_wide_data():
     assert 0.10 < study_of(sparse_truth(), 100, 64) < 0.14

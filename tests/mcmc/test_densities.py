@@ -139,6 +139,7 @@ def model_of(x, kind, **options):
     return functools.partial(mcmc.gaussian_model, gda.summarize(x, Y, **kind), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "width"), [(QDA, 3), (NAIVE_BAYES, 3), (QDA, 1)])
 def test_the_default_prior_is_as_documented(kind, width):
     x = X[:, :width]
@@ -154,6 +155,7 @@ def test_the_default_prior_is_as_documented(kind, width):
     assert_textbook(gaussian_density(x, kind, log_prior), model_of(x, kind))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LDA, CENTROIDS])
 def test_given_priors_are_in_the_units_of_the_data(kind):
     def log_prior(site, own):
@@ -167,6 +169,7 @@ def test_given_priors_are_in_the_units_of_the_data(kind):
     assert_textbook(gaussian_density(X, kind, log_prior), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [QDA, DIAGONAL_LDA, SPHERICAL_QDA])
 def test_a_conjugate_prior_is_the_one_of_bayes(kind):
     def log_prior(site, own):
@@ -179,6 +182,7 @@ def test_a_conjugate_prior_is_the_one_of_bayes(kind):
     assert_textbook(gaussian_density(X, kind, log_prior), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [QDA, SPHERICAL_QDA])
 def test_the_hierarchy_is_a_wishart_about_a_learned_centre(kind):
     structure = kind["covariance"]
@@ -202,6 +206,7 @@ def test_the_hierarchy_is_a_wishart_about_a_learned_centre(kind):
     assert_textbook(gaussian_density(X, kind, log_prior, extra), model)
 
 
+@pytest.mark.slow
 def test_redundant_columns_leave_the_density_as_it_was():
     wide = np.c_[X[:, 0], 2 * X[:, 0], X[:, 1], np.full(len(X), 0.1), X[:, 2]]
     narrow_model, wide_model = (model_of(x, QDA, whiten=True) for x in (X, wide))
@@ -230,6 +235,7 @@ def test_redundant_columns_leave_the_density_as_it_was():
         wide_model(whiten=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shared", "sizes"),
     [("full", False, (2, 1, 2)), ("diagonal", "class", (2, 2, 2)), ("spherical", True, (2, 2, 2))],

@@ -26,6 +26,7 @@ def summary():
     return gda.summarize(X, Y, covariance="diagonal")
 
 
+@pytest.mark.slow
 def test_a_larger_model_learns_a_hyperprior_in_the_users_own_mcmc():
     def larger():
         centre = numpyro.sample("centre", dist.Normal(0.0, 10.0))
@@ -46,6 +47,7 @@ def test_a_larger_model_learns_a_hyperprior_in_the_users_own_mcmc():
         mcmc.replay(larger, {"means": samples["means"]})
 
 
+@pytest.mark.slow
 def test_svi_finds_the_posterior_in_whitened_coordinates():
     model = functools.partial(mcmc.gaussian_model, summary(), whiten=True)
     guide = AutoNormal(model)

@@ -46,6 +46,7 @@ def base():
     return sample(X, Y)
 
 
+@pytest.mark.slow
 def test_a_conjugate_prior_recovers_the_exact_posterior():
     x, y, prior = X[::5], Y[::5], bayes.Prior(strength=6.0, mean_strength=2.0)
     draws, exact = sample(x, y, prior=prior)[0], bayes.fit(x, y, prior=prior)
@@ -57,6 +58,7 @@ def test_a_conjugate_prior_recovers_the_exact_posterior():
     within_monte_carlo_error(squares, centre.variances / exact.mean_strength[:, None])
 
 
+@pytest.mark.slow
 def test_simulation_based_calibration_under_jit_and_vmap():
     """The rank of the truth among the draws is uniform. The last data set has a NaN cell."""
     sets, n, rng = 160, 12, np.random.default_rng(0)
@@ -92,6 +94,7 @@ def test_simulation_based_calibration_under_jit_and_vmap():
         assert stats.chisquare(np.bincount(ranks.ravel() // 4, minlength=5)).pvalue > 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [lambda x: x * [1e-6, 1, 1e9], lambda x: x + [1.7e9, 0, 0]], ids=["units", "offset"]
 )
@@ -101,6 +104,7 @@ def test_raw_columns_mix_as_standardised_ones_do(base, change):
     assert np.mean(info.num_steps) < 1.5 * np.mean(base[1].num_steps)
 
 
+@pytest.mark.slow
 def test_deleted_rows_statistics_and_a_class_without_rows():
     weights = (Y < 2).astype(np.float32)
     x = np.where(weights[:, None] == 0, np.nan, X)
@@ -117,6 +121,7 @@ def test_a_billion_rows_mix_in_float32():
     close(np.mean(draws.covariances, (0, 1)), fitted.covariances, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "column",
     [np.full(len(Y), 0.1), X[:, 0] + X[:, 1], np.where(Y == 2, 2.5, X[:, 2])],
@@ -168,6 +173,7 @@ def test_conversion_to_arviz(base):
     close(loo.p_loo if hasattr(loo, "p_loo") else loo.p, 29, 5)
 
 
+@pytest.mark.slow
 def test_a_bounded_prior_is_sampled_in_plain_coordinates():
     x, y = 1e3 * X[:10, :1], np.zeros(10, int)
     prior = mcmc.Prior(dist.Uniform(0.0, 2.4e3), mcmc.LKJ(dist.Uniform(0.0, 3e3)))
@@ -178,6 +184,7 @@ def test_a_bounded_prior_is_sampled_in_plain_coordinates():
     within_monte_carlo_error(np.sqrt(draws.variances), (weights * sds).sum())
 
 
+@pytest.mark.slow
 def test_the_mixture_starts_from_em_and_finds_the_modes():
     x, y = X[:, :2] - 2.5 * np.eye(3, 2)[Y] + np.array([[8, 0], [-8, 0], [0, 0]])[Y], Y // 2
     draws, info = sample(x, y, sampler=mcmc.sample_mixture, num_components=(2, 1), shared=True)

@@ -20,6 +20,7 @@ def scored(k, n=200):
         return np.log(votes / 10), votes / 10, y, rng.integers(0, 4, n) * rng.random(n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [2, 4])
 def test_they_match_scikit_learn(k, dtype):
     log_p, p, y, w = scored(k)

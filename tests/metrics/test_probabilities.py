@@ -35,7 +35,7 @@ def test_bins_match_scikit_learn_on_repeated_rows():
     log_p, y, w = scored()
     bins = jax.device_get(metrics.reliability(log_p, y, weights=w))
     right, p = (np.repeat(a, w.astype(int)) for a in (log_p.argmax(1) == y, np.exp(log_p.max(1))))
-    accuracy, confidence = calibration_curve(right, p, n_bins=15)
+    accuracy, confidence = calibration_curve(right, p, n_bins=15, strategy="uniform")
     shares = np.histogram(p, bins.edges)[0] / len(p)
     close(bins.share, shares, 1e-6)
     close(bins.accuracy[shares > 0], accuracy, 1e-6)

@@ -67,6 +67,7 @@ def test_f_tails_equal_scipy_s_at_any_degrees_of_freedom(dtype):
     close(slope, -f * densities, 0, max(rtol, 1e-6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS, ids=kind_id)
 def test_new_rows_under_the_six_kinds(kind):
     assert_uniform(own_p_values(48, 13, **kind))
@@ -82,6 +83,7 @@ def test_new_rows_with_missing_cells_fractional_weights_and_the_other_divisor():
     assert_uniform(own_p_values(48, 13, **options, **LDA), 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
 @pytest.mark.parametrize(
     ("width", "options"),
@@ -98,6 +100,7 @@ def test_new_rows_under_shrunken_fits(width, options):
     assert_uniform(own_p_values(48, width, 100, **options), 0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sizes", "width", "count"), [([4, 5, 9], 3, 2000), ([36] * 10, 24, 300)], ids=["few", "many"]
 )
@@ -111,6 +114,7 @@ def test_classical_tests(test, sizes, width, count):
     assert_uniform(p[~np.isnan(p)])
 
 
+@pytest.mark.slow
 def test_wilks_lambda_with_weights_that_differ_by_class():
     y = np.repeat([0, 1, 2], [4, 5, 9])
     weights = np.array([1, 0.7, 0.4])[y]

@@ -26,6 +26,7 @@ def hotelling(squares, rows, freedom, width):
     return stats.f.sf(squares * rows / (rows + 1) * spare / (freedom * width), width, spare)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_scores_match_the_definitions(kind):
     x, y = random_data()

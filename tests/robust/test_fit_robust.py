@@ -1,7 +1,6 @@
 """The reweighted MCD against robustbase, brute force and its own invariances."""
 
 import itertools
-import os
 import warnings
 
 import jax
@@ -15,7 +14,6 @@ from experiments.data import REFERENCE
 from tests.support import close, reference
 
 KEY = jax.random.key(0)
-in_ci_only = pytest.mark.skipif(not os.environ.get("CI"), reason="it compiles programs of its own")
 
 
 def draw(seed, rows=50):
@@ -54,9 +52,8 @@ def same_verdicts(info, other):
 OTHER_SETS = "crabs", "pima_complete", "waveform", "satellite"
 
 
-@pytest.mark.parametrize(
-    "name", ["vowel", *(pytest.param(s, marks=in_ci_only) for s in OTHER_SETS)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vowel", *OTHER_SETS])
 def test_determinants_are_as_low_as_robustbases(name):
     data = reference(name)
     peer, x, y = np.load(REFERENCE / "more" / f"{name}.npz"), data["x_train"], data["y_train"]
@@ -68,6 +65,7 @@ def test_determinants_are_as_low_as_robustbases(name):
         assert (np.asarray(info.log_det) <= peer["mcd_log_det"] + 0.05).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_subset_is_the_one_that_brute_force_finds(shared):
     sizes = (7, 7, 0) if shared else (14, 12, 13)
@@ -106,6 +104,7 @@ def test_the_whole_share_gives_fit():
     close(robust(X, subset_share=0.75)[1].subset_size, 38, 0)
 
 
+@pytest.mark.slow
 def test_both_stages_are_consistent_at_the_gaussian():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(60_000, 2)).astype(np.float32), np.zeros(60_000, int)
@@ -118,6 +117,7 @@ def test_both_stages_are_consistent_at_the_gaussian():
     close(np.mean(np.asarray(gda.outliers.p_values(model, fresh)) < 0.05), 0.05, 0.008)
 
 
+@pytest.mark.slow
 def test_small_classes_are_not_overflagged():
     used = np.arange(150) < 48
     flags = [np.asarray(robust(draw(seed)[0], weights=used)[1].flagged) for seed in range(40)]
@@ -143,6 +143,7 @@ def test_three_tenths_of_a_class_moved_away(move, shared):
     close(model.means, robust(X + 99 * moved[:, None], shared=shared)[0].means, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_affine_equivariance(shared):
     _, expected = robust(X, shared=shared)
@@ -159,6 +160,7 @@ def test_float64_rows_keep_their_digits_whichever_are_outliers():
     same_verdicts(*(gda.fit_robust(KEY, rows, Y)[1] for rows in (x + 1.7e9, x)))
 
 
+@pytest.mark.slow
 def test_weights():
     model, expected = robust(X)
     for weight in 1e-10, 1 / 150:
@@ -202,6 +204,7 @@ def test_exact_fits():
         assert accuracy(model, x, Y) >= accuracy(gda.fit(x, Y, covariance="diagonal"), x, Y) - 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("column", ["constant", "copy", "sum"])
 def test_a_redundant_column_changes_no_verdict(column):
     extra = {"constant": np.full(150, 0.1), "copy": X[:, 0], "sum": X[:, 0] + X[:, 1]}[column]
@@ -231,6 +234,7 @@ def test_more_wild_rows_than_the_subset_can_avoid(rows):
     close(model.means[2], X[used & ~wild & (Y == 2)].mean(0), 1e-5)
 
 
+@pytest.mark.slow
 def test_wide_rows():
     rng, y = np.random.default_rng(0), np.arange(30) % 3
     x = rng.normal(size=(30, 200)) + y[:, None]
@@ -248,6 +252,7 @@ def test_a_regularizer_gets_the_consistent_covariance():
     close(model.class_prior, [0.25, 0.25, 0.5], 1e-6)
 
 
+@pytest.mark.slow
 def test_under_a_trace_a_bad_value_spoils_one_fit():
     def fit(x, share):
         options = {"num_classes": 3, "covariance": "diagonal", "strict": True}

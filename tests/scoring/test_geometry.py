@@ -25,6 +25,7 @@ X = X + 5
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_boundary_is_the_log_odds(kind):
     quadratic, linear, constant = gda.boundary(gda.fit(X, Y, **kind), 2, 0)
@@ -46,6 +47,7 @@ def test_whitening_solves_with_the_cholesky_factor(kind):
         close(gda.whiten(params, X), np.linalg.solve(lower, (X - prior @ means).T).T, 1e-10)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_ellipsoids_rebuild_the_covariances(kind):
     params, (_, means, covariances) = gda.fit(X, Y, **kind), textbook(X, Y, **kind)
@@ -75,6 +77,7 @@ def test_ellipsoids_export_for_several_platforms_at_once():
     close(found, np.sqrt(variances * stats.chi2.ppf(0.9, 4)), 1e-4)
 
 
+@pytest.mark.slow
 def test_ellipsoids_of_many_ill_scaled_columns():
     (x, y), scales = random_data(n=400, d=40), 10 ** np.random.default_rng(0).uniform(-4, 4, 40)
     radii = np.asarray(gda.ellipsoids(gda.fit(x * scales, y), 0.9).radii, float)
@@ -82,6 +85,7 @@ def test_ellipsoids_of_many_ill_scaled_columns():
     close(2 * np.log(radii).sum(1), log_dets + 40 * np.log(stats.chi2.ppf(0.9, 40)), 1e-3)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_transform_maps_the_moments(kind):
     params, (_, means, covariances) = gda.fit(X, Y, **kind), textbook(X, Y, **kind)
@@ -103,6 +107,7 @@ def test_an_embedding_in_more_dimensions_keeps_the_posterior():
     assert in_subspace(moved, X @ matrix.T + 2)
 
 
+@pytest.mark.slow
 @over_kinds([LDA, DIAGONAL_LDA, CENTROIDS])
 @pytest.mark.parametrize("k", [3, 6])
 def test_fisher_basis_solves_the_generalised_eigenproblem(kind, k):

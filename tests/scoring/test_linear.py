@@ -24,6 +24,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "count", "options"), CASES.values(), ids=CASES)
 def test_they_follow_the_dense_formulas(width, count, options, x64):
     x, y = random_data(d=width, k=count)
@@ -48,6 +49,7 @@ def test_the_weights_are_scikit_learns():
     close(found.intercepts - found.intercepts[0], peer.intercept_ - peer.intercept_[0], 1e-5)
 
 
+@pytest.mark.slow
 def test_units_dropped_columns_and_empty_classes():
     plain, scales = gda.fit(X, Y, shared=True), np.array([1e-6, 1, 1e6, 1])
     x = np.c_[X * scales + [0, 1.7e9, 0, 0], np.full(90, 0.1), 2 * X[:, 3]]

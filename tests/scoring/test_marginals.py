@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pandas as pd
+import pytest
 
 import gdajax as gda
 from tests.support import LDA, QDA, close, gaussian_log_joint, over_kinds, random_data, textbook
@@ -19,6 +20,7 @@ def marginal_log_joint(moments, row, seen):
     )[0]
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_marginals_are_exact(kind, dtype):
     params, moments = gda.fit(X, Y, **kind), textbook(X, Y, **kind)

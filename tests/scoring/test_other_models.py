@@ -12,6 +12,7 @@ from tests.support import close, random_data
 X, Y = random_data(n=90, d=4)
 
 
+@pytest.mark.slow
 def test_known_t_classes_have_f_distances(x64):
     fitted, df = gda.fit(X, Y), np.array([1.0, 4.0, np.inf])
     model = gda.Student(gda.from_moments(fitted.means, fitted.covariances), jnp.asarray(df))
@@ -29,6 +30,7 @@ def test_known_t_classes_have_f_distances(x64):
     )
 
 
+@pytest.mark.slow
 def test_p_values_of_fitted_t_classes_are_near_uniform():
     y = np.arange(80) % 2
     truth = gda.Student(gda.fit(*random_data(d=8, k=2)), jnp.full(2, 5.0))

@@ -98,6 +98,7 @@ def test_iris_gives_the_familiar_figures():
     close(wilks_lambda(X, Y)[:4], [0.023439, 199.145, 8, 288], 0, rtol=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("test", "formula"), [(box_m, box), (wilks_lambda, wilks)])
 def test_statistics_equal_their_formulas(test, formula):
     shuffled = np.random.default_rng(0).permutation(Y)

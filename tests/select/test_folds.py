@@ -32,7 +32,7 @@ def by_scikit_learn(splits):
 
 
 def test_labels_of_any_type_get_the_same_numbers():
-    days = np.datetime64("2020-01-01") + RUNS
+    days = np.datetime64("2020-01-01") + RUNS.astype("m8[D]")
     huge = [2**63 - 3 + int(run) for run in RUNS]
     pairs = [(run // 2, "ab"[run % 2]) for run in RUNS]
     series = pd.Series(NAMES), pd.Series(NAMES, dtype="category"), pd.Series(RUNS, dtype="Int64")

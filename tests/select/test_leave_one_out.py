@@ -43,6 +43,7 @@ def refit_rows(x, y, rows, **options):
     return [gda.predict_proba(fit(weights=w), x[i]) for i, w in zip(rows, others, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "model", "method"),
     [
@@ -59,6 +60,7 @@ def test_equals_mass(x64, name, model, method):
     close((p.argmax(-1) != data["y_train"]).mean(), data[f"{key}_error"], 1e-12)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_six_kinds_equal_refits(x64, kind):
     close(loo(**kind), refits(X, Y, lambda x, y: textbook(x, y, **kind)[1:]), 1e-8)
@@ -75,6 +77,7 @@ def test_a_class_prior_only_reweights(x64):
     close(loo(class_prior=prior), refits(X, Y, lambda x, y: textbook(x, y)[1:], prior), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [QDA, LDA, NAIVE_BAYES, {"regularizer": gda.Friedman(0.3, 0.2, standardize=False)}],
@@ -111,6 +114,7 @@ def test_a_fractional_weight_leaves_whole(x64):
     close(loo(weights=weights)[5], gda.predict_proba(refit, X[5]), 1e-8)
 
 
+@pytest.mark.slow
 def test_regularizers_hold_their_intensity_and_scale(x64):
     close(loo(regularizer=gda.Friedman(0.3, 0.2)), friedman_refits(X, Y, 0.3, 0.2, UNIT), 1e-8)
     held = np.asarray(gda.fit(X, Y, regularizer=gda.LedoitWolf()).shrinkage)
@@ -123,6 +127,7 @@ def test_regularizers_hold_their_intensity_and_scale(x64):
     close(loo(shared=True, regularizer=gda.Ridge(0.3)), refits(X, Y, ridge), 1e-8)
 
 
+@pytest.mark.slow
 def test_any_other_regularizer_is_refitted(x64):
     def inflate(moments):
         return moments.replace(covariance=moments.covariance.scaled(2 + moments.shrinkage))
@@ -131,6 +136,7 @@ def test_any_other_regularizer_is_refitted(x64):
     close(loo(regularizer=inflate), expected, 1e-8)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, NAIVE_BAYES])
 def test_rows_whose_removal_is_singular_or_cancels_are_refitted(x64, kind):
     x, (lone, wild) = X.copy(), np.flatnonzero(Y == 1)[:2]
@@ -138,6 +144,7 @@ def test_rows_whose_removal_is_singular_or_cancels_are_refitted(x64, kind):
     close(loo(x, **kind)[[lone, wild]], refit_rows(x, Y, [lone, wild], **kind), 1e-8)
 
 
+@pytest.mark.slow
 def test_redundant_columns_change_nothing(x64):
     x = np.c_[X[:, :2], X[:, 0] + X[:, 1], np.full(len(Y), 0.1)]
     expected = refits(X[:, :2], Y, lambda x, y: textbook(x, y)[1:])
@@ -158,6 +165,7 @@ def test_independent_kinds_drop_constants_and_fall_back_as_fit_does(x64):
     close(loo(x, **kind)[:4], refit_rows(x, Y, range(4), **kind), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_fallback_keeps_its_amount(x64):
     x = X.copy()
     x[Y == 1, 0] = 0.5
@@ -195,6 +203,7 @@ def test_empty_and_lone_classes_get_probability_zero(x64):
     close(loo(X, y, **LDA)[0], refit_rows(X, y, [0], **LDA)[0], 1e-8)
 
 
+@pytest.mark.slow
 def test_under_vmap_each_data_set_is_on_its_own(x64):
     xs = np.stack([X] * 4)
     xs[1, 0, 0], xs[2, Y == 1, 0], xs[3, 0, 1] = np.nan, 0.5, 1e7
@@ -203,6 +212,7 @@ def test_under_vmap_each_data_set_is_on_its_own(x64):
     close(p[[0, 2, 3]], [loo(xs[i]) for i in (0, 2, 3)], 1e-8)
 
 
+@pytest.mark.slow
 def test_gradient_equals_finite_differences(x64):
     def loss(x):
         return gda.metrics.log_loss(loo_log_posterior(x, Y, shared=True, covariance="spherical"), Y)
@@ -227,6 +237,7 @@ def test_grid_in_float32_ignores_units():
         close(grid[i, j], expected, tolerance(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("standardize", [True, False])
 def test_wide_grid_equals_whole_refits_and_is_nan_where_singular(x64, standardize):
     x, y = random_data(n=15, d=20)
@@ -239,6 +250,7 @@ def test_wide_grid_equals_whole_refits_and_is_nan_where_singular(x64, standardiz
     close(grid[3, 2], refits(x, y, moments), 1e-8)
 
 
+@pytest.mark.slow
 def test_wide_noise_is_not_flattered():
     x, y = np.random.default_rng(0).normal(size=(24, 3000)), np.arange(24) % 2
     p = loo(x, y, shared=True)
@@ -246,6 +258,7 @@ def test_wide_noise_is_not_flattered():
     assert (p.argmax(-1) != y).mean() > 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [loo_log_posterior, loo_friedman_grid])
 def test_bad_input_is_named(x64, function):
     with pytest.raises(ValueError, match="nan in row 3, column 1"):

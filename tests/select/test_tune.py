@@ -55,6 +55,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_each_point_scores_as_it_does_alone_and_the_best_is_fitted(name, x64):
     make, grid, kind = CASES[name]
@@ -71,6 +72,7 @@ def test_each_point_scores_as_it_does_alone_and_the_best_is_fitted(name, x64):
     close(params.covariances, gda.fit(X, Y, regularizer=make(**best), **kind).covariances, 1e-12)
 
 
+@pytest.mark.slow
 def test_it_runs_under_vmap_with_a_traced_grid():
     def scores(x, amounts):
         return tune(x, Y, gda.Ridge, {"amount": amounts}, **NAIVE_BAYES)[1].scores

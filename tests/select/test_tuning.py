@@ -27,6 +27,7 @@ UNIT, KEY = pooled_variances(X, Y), jax.random.key(0)
 pytestmark = pytest.mark.usefixtures("x64")
 
 
+@pytest.mark.slow
 def test_friedman_tuning_takes_the_best_refitted_pair():
     params, tuning = tune_friedman(X, Y, shrinkage=FINE_SHRINKAGE)
     pairs = [(a, b) for a in POOLING for b in FINE_SHRINKAGE]

@@ -1,6 +1,5 @@
 """Exact errors of quadratic rules, against SciPy's distributions, quadrature and Monte Carlo."""
 
-import os
 import warnings
 from dataclasses import replace
 
@@ -68,6 +67,7 @@ def of_terms(a, b, c):
     return area / (2 * np.pi) ** 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 def test_one_dimension_in_every_regime(dtype, covariance):
     def pair(gap, ratio, odds):
@@ -85,6 +85,7 @@ def test_one_dimension_in_every_regime(dtype, covariance):
                     close(actual, expected, 1e-36, 200 * accuracy(dtype))
 
 
+@pytest.mark.slow
 def test_two_dimensions_with_nearly_singular_classes(dtype):
     rng = np.random.default_rng(0)
 
@@ -98,6 +99,7 @@ def test_two_dimensions_with_nearly_singular_classes(dtype):
         close(exact_error(model, truth), by_roots(model, truth), accuracy(dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [10, 5000])
 def test_spherical_classes_give_noncentral_chi_squared_tails(dtype, width):
     for gap, ratio in (0, 1.0625), (1, 1.125), (3, 0.875), (12, 1.5):
@@ -121,7 +123,7 @@ def counted(model, truth, num_draws):
     return true_error(KEY, model, lambda key, n: gda.sample(key, truth, n), num_draws=num_draws)
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="it draws 10⁷ rows for each rule")
+@pytest.mark.slow
 def test_ten_million_rows():
     truth = gda.fit(*random_data(n=400, d=10, k=2))
     for n in 11, 200:
@@ -132,6 +134,7 @@ def test_ten_million_rows():
         close(exact_error(model, truth), estimate.value, 3 * estimate.standard_error)
 
 
+@pytest.mark.slow
 def test_mixed_structures_dropped_columns_and_a_large_origin():
     x, y = random_data(d=4, k=2)
     copied = np.c_[x[:, :2], x[:, 0] - x[:, 1], np.zeros(len(x))]
@@ -157,6 +160,7 @@ def test_degenerate_rules_under_vmap():
     np.testing.assert_allclose(errors, [0.7, 0.3, 0.7, linear, np.nan] * 4, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("covariance", ["full", "diagonal"])
 def test_gradients_equal_finite_differences(x64, covariance):
     @jax.jit

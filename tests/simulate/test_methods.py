@@ -39,6 +39,7 @@ def in_numpy(x, y):
     return gda.from_linear(slope, np.log(y.mean() / (1 - y.mean())) - slope @ means.mean(0))
 
 
+@pytest.mark.slow
 def test_six_forms_of_lda_agree_on_every_data_set():
     methods = {
         "NumPy": in_numpy,

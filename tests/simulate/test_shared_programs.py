@@ -45,12 +45,14 @@ def check_against_a_loop(truth, methods, sizes):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gdajax.FallbackWarning")
 def test_fits_that_need_a_repair_get_it():
     result = check_against_a_loop(TRUTH, {"qda": partial(gda.fit, num_classes=2)}, (9, 50, 12))
     assert 0 < result.shrunk[0, 0].sum() < COUNT and not result.shrunk[0, 1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("truth", [TRUTH, sampler], ids=["model", "sampler"])
 def test_methods_that_read_their_rows_or_their_count_get_the_real_ones(truth):
     methods = {
@@ -61,6 +63,7 @@ def test_methods_that_read_their_rows_or_their_count_get_the_real_ones(truth):
     check_against_a_loop(truth, methods, (20, 45))
 
 
+@pytest.mark.slow
 def test_a_tuner_is_padded_too():
     def tuned(x, y):
         return tune_friedman(x, y, num_classes=2, pooling=[0, 1], shrinkage=[0.1, 0.9])[0]
@@ -91,6 +94,7 @@ def test_sizes_truths_and_equal_methods_share_their_programs():
     assert programs == 0 and (skewed.mean() > first.mean()).all()
 
 
+@pytest.mark.slow
 def test_strict_fits_fail_where_others_are_shrunk():
     methods = {"default": NAIVE_BAYES, "strict": partial(NAIVE_BAYES, strict=True)}
     with pytest.warns(FailedFitWarning, match="for 'strict'"):
@@ -103,6 +107,7 @@ def test_far_sizes_are_not_padded_to_one_length():
     assert size_groups(sizes, SPARE_CELLS // 10_000) == [[100_000, 95_000], [1000, 100, 50]]
 
 
+@pytest.mark.slow
 def test_a_resample_that_needs_a_repair_gets_it():
     x, y = np.random.default_rng(0).normal(size=(23, 2)), np.repeat([0, 1], [20, 3])
 
@@ -124,6 +129,7 @@ def test_only_large_batches_of_lapack_calls_take_turns():
     assert not turns(lambda a: a @ a, 100, 30, 30)
 
 
+@pytest.mark.slow
 def test_threads_keep_the_float_type_and_the_order(x64):
     truth = gda.from_moments([[0.0], [2.0]], [1.0, 2.0], covariance="spherical")
     threaded, alone = (

@@ -38,6 +38,7 @@ def has_mean(values, expected):
     assert (np.abs(values.mean(0) - expected) <= bound).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["full", "dropped", "diagonal", "low rank"])
 def test_the_moments_are_those_of_independent_normals_and_wisharts(name):
     truth = truth_of(name)
@@ -57,6 +58,7 @@ def test_the_moments_are_those_of_independent_normals_and_wisharts(name):
             has_mean(np.einsum("nij,nkl->nijkl", scatter, scatter), pairs + pairs.swapaxes(2, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["full", "diagonal", "low rank"])
 def test_every_kind_describes_the_same_data_set(name):
     full = sample_stats(KEY, truth_of(name), [3, 9])

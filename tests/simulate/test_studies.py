@@ -74,6 +74,7 @@ def test_methods_share_their_data_and_failures_are_counted(result):
     assert result.difference("cut", "fragile")["pairs"].tolist() == [200 - failed.sum()]
 
 
+@pytest.mark.slow
 def test_results_depend_on_the_key_alone(result):
     cpus = jax.devices("cpu")
     assert len(cpus) == 4
@@ -131,6 +132,7 @@ def test_linear_errors_are_exact_and_shrunk_fits_are_counted():
     close(result.values["error"][0][~both], 0.5, 1e-6)
 
 
+@pytest.mark.slow
 def test_tuned_rda_in_friedmans_setting():
     paper = {"class_prior": np.ones(3), "unbiased": False, "standardize": False}
     methods, truth = (

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn import config_context
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
@@ -15,6 +16,7 @@ X, Y = random_data(n=36, d=4)
 NAMES, GROUPS = np.array([*"abc"])[Y], np.arange(36) % 6
 
 
+@pytest.mark.slow
 def test_it_is_best_with_any_labels_and_survives_pickling():
     frame, prior = pd.DataFrame(np.float32(X), columns=[*"pqrs"]), {"c": 2, "a": 1, "b": 1}
     estimator = AutoClassifier(class_prior=prior).fit(frame, NAMES, groups=GROUPS)

@@ -1,7 +1,5 @@
 """scikit-learn's own checks, none of them excused."""
 
-import os
-
 import pytest
 from sklearn.utils import estimator_checks
 
@@ -15,19 +13,19 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
+@pytest.mark.slow
 @estimator_checks.parametrize_with_checks([GaussianClassifier(), BayesianClassifier()])
 def test_check_estimator(estimator, check):
     check(estimator)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("CI"), reason="they compile a search for each shape; set CI=1"
-)
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [MixtureClassifier, AutoClassifier])
 def test_check_estimator_on_searches(estimator):
     estimator_checks.check_estimator(estimator(), on_skip=None)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:X .* feature names")
 def test_dataframe_checks():
     name, estimator = "GaussianClassifier", GaussianClassifier()

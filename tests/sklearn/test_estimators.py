@@ -59,6 +59,7 @@ def test_shuffled_string_labelled_frames_give_the_results_of_the_functions(libra
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_the_siblings_give_the_results_of_their_functions():
     frame, labels, weights = shuffled(pd)
     order, query = np.argsort(X[:, 0]), frame.to_numpy(copy=True)
@@ -94,7 +95,7 @@ LABELS = {
     "categorical": pd.Categorical(NAMES[Y], categories=["unused", *NAMES[::-1]]),
     "polars-enum": pl.Series(NAMES[Y], dtype=pl.Enum(NAMES[::-1].tolist())),
     "intervals": pd.cut(Y, 3),
-    "dates": np.datetime64("2020-01-01") + Y,
+    "dates": np.datetime64("2020-01-01") + Y.astype("m8[D]"),
     "list": NAMES[Y].tolist(),
 }
 
@@ -250,6 +251,7 @@ def test_any_fit_displays_without_building_large_attributes():
         assert not hasattr(model, absent) and absent not in dir(model) and "means_" in dir(model)
 
 
+@pytest.mark.slow
 def test_nan_cells_are_missing_values():
     x = np.where(np.arange(X.size).reshape(X.shape) % 7 == 0, np.nan, X)
     model = GaussianClassifier().fit(x, Y)
@@ -341,6 +343,7 @@ def test_a_search_and_new_batch_sizes_compile_nothing_after_the_first_fit(compil
     assert len(set(search.cv_results_["mean_test_score"])) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "d"), [(110, 24_000), (45_000, 64)], ids=["whole", "streamed"])
 def test_folds_of_large_arrays_compile_nothing_new(compilations, n, d):
     x, y = np.random.default_rng(0).normal(size=(n, d)), np.arange(n) % 10

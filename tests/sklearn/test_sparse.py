@@ -18,6 +18,7 @@ TEXTS = [" ".join(RNG.choice(TOPICS[label].split(), 8)) for label in LABELS]
 X = TfidfVectorizer().fit_transform(TEXTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [GaussianClassifier, BayesianClassifier])
 def test_a_text_pipeline_matches_the_dense_fit(estimator):
     pipeline = make_pipeline(TfidfVectorizer(), estimator(covariance="diagonal")).fit(TEXTS, LABELS)

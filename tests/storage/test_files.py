@@ -51,6 +51,7 @@ def params():
     return gda.load(CURRENT / "params-named.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_kept_file_behaves_as_when_it_was_written_and_survives_a_round_trip(path, tmp_path):
     expected = json.loads((path.parent / "expected.json").read_text())[path.stem]
@@ -156,6 +157,7 @@ def test_a_cut_file_is_refused_and_a_changed_byte_never_changes_the_model(params
     assert refused > len(data) / 26
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_a_header_never_changes_the_model():
     # zipfile reads ahead, so only a long entry is parsed before its checksum is compared.
     params, file = gda.from_moments(np.eye(2, 40), np.eye(40) + 1, shared=True), io.BytesIO()

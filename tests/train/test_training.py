@@ -52,6 +52,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_zero_is_the_model_and_any_coordinates_give_a_valid_one(name):
     model = MODELS[name]()
@@ -111,7 +112,7 @@ def test_generative_training_finds_the_closed_form(x64):
 def test_discriminative_lda_is_logistic_regression_and_frozen_parts_stay():
     start = gda.fit(X, Y, **LDA)
     params, _ = train.fit(start, X, Y, freeze="covariances", optimizer=LBFGS, num_steps=60)
-    peer = LogisticRegression(C=np.inf, tol=1e-10, max_iter=1000).fit(X, Y)
+    peer = LogisticRegression(alpha=0, tol=1e-10, max_iter=1000).fit(X, Y)
     close(gda.predict_proba(params, X), peer.predict_proba(X), 1e-3)
     close(params.factor.whitening, start.factor.whitening, 0)
 
@@ -168,6 +169,7 @@ def test_a_mixture_trains_under_vmap_with_a_traced_blend():
     assert np.isfinite(models.means[:2]).all() and np.isnan(models.means[2]).all()
 
 
+@pytest.mark.slow
 def test_a_wide_model_trains():
     x, y = random_data(n=24, d=130)
     start = fit_quietly(x, y, **LDA)

@@ -173,6 +173,7 @@ def test_operations_on_covariances(name, shared):
         same(found[label], expected[label], label)
 
 
+@pytest.mark.slow
 @over_structures
 def test_operations_on_factors(name, shared):
     for outcome, kept in zip(results(name, shared), 2 * [*SUPPORTS.values()], strict=True):

@@ -70,6 +70,7 @@ def test_units_offsets_and_redundant_columns_change_nothing(fit, dtype):
     close(posterior(fit, BASE + [1.7e9, 0, 0, 1.7e9]), expected, max(bound(dtype), 1e-5))
 
 
+@pytest.mark.slow
 @over_fits
 def test_weights_have_no_scale_and_zero_deletes(fit, dtype):
     close(posterior(fit, BASE, weights=1e-10 * ONES), posterior(fit, BASE), bound(dtype))

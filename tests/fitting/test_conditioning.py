@@ -80,6 +80,7 @@ def test_int64_timestamps(dtype):
     assert found.dtype == np.float32 and (found.argmax(1) == truth).all()
 
 
+@pytest.mark.slow
 def test_a_negligible_remainder_stays_if_its_spreads_differ(dtype):
     x, y = awkward.price_spreads(0)
     x[:, 1] = x[:, 0] + 0.01 * (x[:, 1] - x[:, 0])

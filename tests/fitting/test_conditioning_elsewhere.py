@@ -97,6 +97,7 @@ def test_nuts_recovers_the_small_remainder():
     assert info.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [GaussianClassifier, BayesianClassifier])
 def test_estimators_go_back_to_their_rows(estimator):
     (x, y), (queries, truth) = awkward.sessions(0, n=240), awkward.sessions(1)

@@ -109,6 +109,7 @@ def test_timestamps_keep_their_digits_beside_traced_values():
     close(gda.predict_proba(gda.fit(stamps, Y), stamps), expected(QDA, seconds), 5e-4)
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_offset_float32_equals_float64_on_the_same_numbers(kind):
     x = (base_data(width=6)[0] + 1e4).astype(np.float32)
@@ -213,6 +214,7 @@ def test_a_column_equal_to_the_label_is_used(kind, dtype):
             assert accuracy(posterior) == 1 and (params.fallback > 0).all()
 
 
+@pytest.mark.slow
 @over_kinds([QDA, NAIVE_BAYES])
 def test_a_column_constant_within_one_class(kind, dtype):
     x = padded(np.where(Y == 1, 0.3, np.random.default_rng(1).normal(size=len(Y))))
@@ -250,6 +252,7 @@ def test_wide_data_matches_shrinkage_lda(kind):
     assert np.mean(ours) > np.mean(theirs) - 0.02
 
 
+@pytest.mark.slow
 @over_kinds()
 def test_a_class_with_no_rows_gets_probability_zero(kind, dtype):
     x = base_data(width=6)[0]

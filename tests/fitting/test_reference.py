@@ -40,6 +40,7 @@ def test_posteriors(name, dtype):
         assert np.abs(posterior - data[f"{peer}_posterior"]).max() < tolerance(dtype), peer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["iris", "vowel", "crabs", "fgl", "default_income", "satellite"])
 def test_fisher_scores_match_mass_up_to_sign(name, x64):
     data = reference(name)

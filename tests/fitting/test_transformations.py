@@ -100,6 +100,7 @@ def test_vmap_equals_a_loop(kind):
             )
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA, NAIVE_BAYES])
 def test_new_values_and_near_row_counts_trace_nothing_and_far_ones_do(kind, caplog):
     def traces(x, y, weights):

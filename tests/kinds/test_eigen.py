@@ -83,6 +83,7 @@ def test_vve_is_the_maximum_that_scipy_finds(x64):
     close(shares @ np.linalg.slogdet(fit(X, Y, covariance="VVE").covariances)[1], least, 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", TIED)
 def test_statistics_weights_and_column_order_change_nothing(code, x64):
     expected = fit(X, Y, covariance=code).covariances

@@ -60,6 +60,7 @@ def test_wide_equals_dense(kind, regularizer, x64):
     close(wide.covariances, dense.covariances, 1e-9)
 
 
+@pytest.mark.slow
 @over_kinds([QDA, LDA])
 def test_wide_data_with_few_live_columns_is_fitted_exactly(kind, x64):
     mixing = np.zeros((3, 140))

@@ -114,6 +114,7 @@ def test_deleted_rows_statistics_and_a_class_without_rows():
     within_monte_carlo_error(draws.means[:, :, 2], X[Y < 2].mean(0))
 
 
+@pytest.mark.slow
 def test_a_billion_rows_mix_in_float32():
     draws, _ = sample(X, Y, weights=np.full(len(Y), 1e7))
     fitted, means = gda.fit(X, Y, unbiased=False), np.asarray(draws.offsets)

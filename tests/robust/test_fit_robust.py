@@ -83,6 +83,7 @@ def test_the_subset_is_the_one_that_brute_force_finds(shared):
     close(info.log_det, least, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_model_is_the_fit_to_the_other_rows_and_gives_the_distances(shared):
     x = X + 30 * (np.arange(150) % 10 == 0)[:, None]

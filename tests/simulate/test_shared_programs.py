@@ -89,7 +89,7 @@ def test_sizes_truths_and_equal_methods_share_their_programs():
     first, programs = run(TRUTH, (30, 40, 50, 61), [1.0, 1.0])
     assert programs == 3  # The keys, the rows and the method.
     other = random_model(jax.random.key(1), num_classes=2, num_features=3)
-    assert run(other, (35, 61), [1.0, 1.0])[1] == 0
+    assert run(other, (35, 45, 55, 61), [1.0, 1.0])[1] == 0
     skewed, programs = run(TRUTH, (30, 40, 50, 61), [1.0, 1e6])
     assert programs == 0 and (skewed.mean() > first.mean()).all()
 

@@ -93,7 +93,7 @@ def compiler_options(device: Any, quick: bool) -> dict[str, Any] | None:
     if device.platform == "cpu" and quick:
         options = {
             "xla_cpu_parallel_codegen_split_count": 4,
-            "xla_backend_optimization_level": 1,
+            "xla_backend_optimization_level": 2,
             "xla_llvm_disable_expensive_passes": True,
         }
     flags = os.environ.get("XLA_FLAGS", "")

@@ -56,15 +56,10 @@ class Program:
         results = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), traced.out_info)
         return cls(_fingerprint(traced.jaxpr.jaxpr), traced.jaxpr, results)
 
-    def batched(
-        self, fixed: Any, item: Any, size: int, devices: Sequence[Any], long: bool
-    ) -> "Batched":
-        """Start compiling it for `size` items a device, which have the shapes of `item`.
-
-        If it is to run for `long`, it gets XLA's whole optimiser.
-        """
+    def batched(self, fixed: Any, item: Any, size: int, devices: Sequence[Any]) -> "Batched":
+        """Start compiling it for `size` items a device, which have the shapes of `item`."""
         shapes = (_shapes(tree) for tree in (self.closed.consts, fixed, item))
-        compiled = _compiled(self, *shapes, size, tuple(devices), long)
+        compiled = _compiled(self, *shapes, size, tuple(devices))
         whole = batch_shardings(devices)[0]
         constants, fixed = jax.device_put((list(self.closed.consts), fixed), whole)
         return Batched(
@@ -108,13 +103,7 @@ def _shapes(tree: Any) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 @functools.lru_cache(MOST_KEPT)
 def _compiled(
-    program: Program,
-    constants: Any,
-    fixed: Any,
-    item: Any,
-    size: int,
-    devices: tuple[Any, ...],
-    long: bool,
+    program: Program, constants: Any, fixed: Any, item: Any, size: int, devices: tuple[Any, ...]
 ) -> tuple[Future[Callable[..., Any]], bool]:
     """XLA works in another thread, while this one goes on to the next program."""
     jaxpr = program.closed.jaxpr
@@ -137,5 +126,5 @@ def _compiled(
         over_devices(replications, devices), in_shardings=(whole, divided), out_shardings=divided
     )
     traced = jitted.trace((list(constants), list(fixed)), items)
-    options = compiler_options(devices[0], not long)
+    options = compiler_options(devices[0], quick=True)
     return _compiler.submit(traced.lower().compile, options), takes_turns(traced.jaxpr)

@@ -30,8 +30,6 @@ from gdajax.simulate.scenarios import Source
 
 # Sizes share a length while the filler cells of all their data sets cost less than a compilation.
 SPARE_CELLS = 2**26
-# From so many data sets on, quicker code makes up for a slower compiler.
-LONG_RUN = 50_000
 # Calls that may be queued while the host collects an earlier one.
 IN_FLIGHT = 4
 # A method that cannot be traced for some other cause than its use of values gets so many tries.
@@ -182,13 +180,9 @@ class Group:
         return Program.of(try_method, self._fixed(size), (own, data, test, keys), trial)
 
     def _batched(self, role: Any, program: Program, fixed: Any, item: Any) -> Batched:
-        """`role` is a method's cell, or names a draw. A rare path never has a long run."""
+        """`role` is a method's cell, or names a draw."""
         if (role, program) not in self._compiled:
-            long = self.design.replications * len(self.sizes) >= LONG_RUN
-            long &= self.usual.get(role, program) == program
-            self._compiled[role, program] = program.batched(
-                fixed, item, self.batch, self.devices, long
-            )
+            self._compiled[role, program] = program.batched(fixed, item, self.batch, self.devices)
         return self._compiled[role, program]
 
     def prepare(self, methods: Mapping[Cell, Program | None]) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import gdajax as gda
+from gdajax._kernels.platforms import device_for
 from tests.meshes import ROWS, assert_rows_stay, spread
 from tests.support import (
     LDA,
@@ -120,3 +121,12 @@ def test_two_processes(tmp_path):
             worker.kill()
     halves = [np.load(tmp_path / f"posterior{i}.npy") for i in range(2)]
     close(np.concatenate(halves), gaussian_posterior(*textbook(x, y), x), 5e-4)
+
+
+def test_a_call_is_planned_for_the_device_that_it_runs_on():
+    _, second, third, _ = jax.devices("cpu")
+    assert device_for([np.zeros(2), jax.device_put(0.0, second)]) == second
+    with jax.default_device(third):
+        assert device_for([np.zeros(2)]) == third
+    with jax.default_device("cpu"):
+        assert device_for().platform == "cpu"

@@ -10,10 +10,6 @@ from benchmarks import cold, curves
 from benchmarks.harness import Table, in_new_process, require_close
 
 
-def on_rows(call, shape):
-    return partial(call, *cold.rows(*shape))
-
-
 def mixture(x, y):
     options = {"num_components": 4, "num_restarts": 1, "max_steps": 50, "tolerance": 0}
     return gda.fit_mixture(jax.random.key(0), x, y, **options)[1].log_likelihood / len(x)
@@ -38,9 +34,9 @@ JOBS = {
     "`jit` of QDA's fit and scores, 210 × 7": (cold.JOBS["jit"], 1e-3),
     "few-shot gradient": (cold.JOBS["few-shot"], 1e-3),
     "39 lengths, eagerly": (cold.JOBS["lengths"], None),
-    "`fit_mixture`, 10⁶ × 32, 50 steps": (partial(on_rows, mixture, (10**6, 32, 5)), 0.01),
-    "`fit_student`, 10⁶ × 32, 20 steps": (partial(on_rows, student, (10**6, 32, 5)), 0.01),
-    "`select.best`, 20,000 × 100": (partial(on_rows, best, (20_000, 100, 5)), 0.005),
+    "`fit_mixture`, 10⁶ × 32, 50 steps": (partial(cold.on_rows, mixture, (10**6, 32, 5)), 0.01),
+    "`fit_student`, 10⁶ × 32, 20 steps": (partial(cold.on_rows, student, (10**6, 32, 5)), 0.01),
+    "`select.best`, 20,000 × 100": (partial(cold.on_rows, best, (20_000, 100, 5)), 0.005),
 }
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from gdajax._kernels.arithmetic import entry, matmul, short_sum
+from gdajax._kernels.arithmetic import diagonals, entry, matmul, short_sum
 from gdajax._kernels.devices import on_a_mesh, varying_like
 from gdajax._kernels.loops import in_small_batches, is_one_chunk, map_rows
 
@@ -67,6 +68,25 @@ def invert_lower(lower: Array) -> Array:
     corner = -matmul(bottom, matmul(lower[..., half:, :half], top))
     upper = jnp.pad(top, [*batch, (0, 0), (0, width - half)])
     return jnp.concatenate([upper, jnp.concatenate([corner, bottom], -1)], -2)
+
+
+def invert_by_products(lower: Array) -> Array:
+    """`invert_lower` by joining diagonal blocks that double in size.
+
+    It suits a sampler's many small matrices. On a CPU, large batched LAPACK calls that run at once
+    can each wait for the other's threads for ever.
+    """
+    index = np.arange(lower.shape[-1])
+
+    def only(entries: Any, values: Array) -> Array:
+        return jnp.where(jnp.broadcast_to(entries, lower.shape), values, 0)
+
+    result = only(index[:, None] == index, 1 / diagonals(lower)[..., None])
+    for level in range((len(index) - 1).bit_length()):
+        rows, columns = index[:, None] >> level, index[None] >> level
+        corners = only((rows == columns + 1) & (rows % 2 == 1), lower)
+        result -= matmul(result, matmul(corners, result))
+    return result
 
 
 def _left_inverse(lower: Array) -> Array:

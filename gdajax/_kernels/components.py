@@ -37,14 +37,25 @@ class Metric(NamedTuple):
         return cls(whitening, means if diagonal else (whitening * means[:, :, None]).sum(-1))
 
 
-def _distances(x: Array, whitening: Array, centres: Array) -> Array:
+def _gaps(x: Array, whitening: Array, centres: Array) -> Array:
     if whitening.ndim == 2:
-        gaps = (x[None] - centres[..., None]) * whitening[..., None]
-    else:
-        # Fused with what follows, the product runs at half its speed on a CPU.
-        whitened = lax.optimization_barrier(einsum("ad,dn->an", whitening.reshape(-1, len(x)), x))
-        gaps = whitened.reshape(-1, *x.shape) - centres[..., None]
+        return (x[None] - centres[..., None]) * whitening[..., None]
+    # Fused with what follows, the product runs at half its speed on a CPU.
+    whitened: Array = lax.optimization_barrier(
+        einsum("ad,dn->an", whitening.reshape(-1, len(x)), x)
+    )
+    return whitened.reshape(-1, *x.shape) - centres[..., None]
+
+
+def _distances(x: Array, whitening: Array, centres: Array) -> Array:
+    gaps = _gaps(x, whitening, centres)
     return (gaps * gaps).sum(1)
+
+
+def component_gaps(x: Array, metric: Metric) -> Array:
+    """W(x − μ), `(C, M, d, n)`."""
+    gaps: Array = _over_classes(_gaps, x, *metric)
+    return gaps
 
 
 def component_distances(x: Array, metric: Metric) -> Array:

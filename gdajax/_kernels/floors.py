@@ -33,9 +33,9 @@ def _from_eigenpairs_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def floored_whitening(matrix: Array, floor: Array) -> tuple[Array, Array]:
-    """Lower-triangular W with WᵀW = max(A, floor)⁻¹ for symmetric A, and A's least eigenvalue.
+    """Lower-triangular W with WᵀW = max(A, floor)⁻¹ for symmetric A, and A's rising eigenvalues.
 
-    The maximum is taken eigenvalue by eigenvalue. The least eigenvalue has no gradient.
+    The maximum is taken eigenvalue by eigenvalue. The eigenvalues have no gradient.
     """
     values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
-    return _from_eigenpairs(matrix, floor, values, vectors), values[0]
+    return _from_eigenpairs(matrix, floor, values, vectors), values

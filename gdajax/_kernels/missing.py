@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from gdajax._kernels.arithmetic import diagonals, einsum, matmul
+from gdajax._kernels.arithmetic import diagonals, einsum, entry, inverse_sqrt, matmul
 from gdajax._kernels.cholesky import inverse_cholesky
+from gdajax._kernels.control import any_in_batch
 
 # Each tier of rows is a program to compile, so their bounds are this factor apart,
 TIER_RATIO = 8
@@ -37,6 +38,11 @@ def tier_bounds(num_rows: int, width: int, histogram: Any | None) -> tuple[int, 
     return (*bounds,) if histogram is None else (usual, *bounds)
 
 
+def tier_of(counts: Array, bounds: tuple[int, ...]) -> Array:
+    """The tier of each row `(B, n)` that misses this many cells."""
+    return (counts[..., None] > np.array(bounds[:-1])[None, None]).sum(-1)
+
+
 class Conditional(NamedTuple):
     means: Array
     """`(C, d, n)`: the expected residuals in the missing cells, and 0 in the others."""
@@ -61,3 +67,46 @@ def condition(precision: Array, residuals: Array, missing: Array, most: int) -> 
     pulls = (roots * matmul(precision, residuals).mT[:, :, None]).sum(-1, keepdims=True)
     log_det = 2 * jnp.log(diagonals(whitening)).sum(-1)
     return Conditional(-(roots * pulls).sum(2).mT, roots, log_det)
+
+
+class Split(NamedTuple):
+    """Whitened residuals as the sum of what the observed cells fix, and a draw of the rest."""
+
+    fixed: Array
+    """`(C, M, d, n)`. Its squared length is the distance of the observed cells alone."""
+    drawn: Array
+    """`(#C, #M, d, n)`."""
+    log_det: Array
+    """`(#C, #M, n)`: that of the missing cells' conditional covariance."""
+
+
+def split_residuals(whitening: Array, gaps: Array, missing: Array, noise: Array) -> Split:
+    """For `gaps` W(x − μ) of rows with any values in their `missing` cells `(d, n)`.
+
+    Those cells move a gap within the span of their columns of W. Gram-Schmidt takes that span out,
+    and forms no precision matrix, which would lose half the digits of close columns. `noise` is
+    standard normal: `(d, n)` for diagonal W, and else `(q, n)`, where no row misses more than q.
+    """
+    if whitening.ndim == 3:
+        lacks = missing[None, None]
+        logs = -2 * jnp.log(jnp.where(lacks, whitening[..., None], 1))
+        drawn = jnp.where(missing, noise, 0)[None, None]
+        return Split(jnp.where(lacks, 0, gaps), drawn, logs.sum(2))
+    ranks, slots = jnp.cumsum(missing, 0, dtype=jnp.int32), jnp.arange(len(noise))[:, None]
+    places = (ranks[None] <= slots[..., None]).sum(1)
+    columns = jnp.take(whitening, places, 3, mode="fill", fill_value=0)
+
+    def take_out(state: tuple[Array, Array, Split]) -> tuple[Array, Array, Split]:
+        slot, columns, (fixed, drawn, log_det) = state
+        column = entry(columns, slot, 3)
+        square = (column**2).sum(2)
+        unit = column * inverse_sqrt(square)[:, :, None]
+        columns -= unit[:, :, :, None] * (unit[:, :, :, None] * columns).sum(2, keepdims=True)
+        fixed -= unit * (unit * fixed).sum(2, keepdims=True)
+        drawn += unit * entry(noise, slot)[None, None, None]
+        log_det -= jnp.log(jnp.where(square > 0, square, 1))
+        return slot + 1, columns, Split(fixed, drawn, log_det)
+
+    nothing = jnp.zeros_like(columns[:, :, :, 0])
+    start = jnp.int32(0), columns, Split(gaps, nothing, nothing[:, :, 0])
+    return lax.while_loop(lambda state: any_in_batch(ranks[-1] > state[0]), take_out, start)[2]

@@ -16,6 +16,12 @@ from gdajax._kernels.arithmetic import computed_once, divide
 SERIES_BELOW = 0.01
 
 
+def quick_key(key: Array) -> Array:
+    """A key of Philox, which on a CPU is one kernel where JAX's default is a loop of ten."""
+    quick: Array = jax.random.wrap_key_data(jax.random.bits(key, (1,), "uint32"), impl="philox2x32")
+    return quick
+
+
 def normals(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     """`jax.random.normal`, made along one axis. With several short ones, it is 5 times slower."""
     return computed_once(jax.random.normal(key, (math.prod(shape),), dtype)).reshape(shape)
@@ -48,6 +54,24 @@ def chi_squared(key: Array, freedom: Array) -> Array:
     pending = -((freedom > 0) & jnp.isfinite(freedom)).astype(freedom.dtype)
     _, draws = lax.while_loop(lambda state: (state[1] < 0).any(), attempt, (jnp.int32(0), pending))
     return draws.reshape(shape)
+
+
+def log_mean_squares(key: Array, freedom: Array, uniforms: Array) -> Array:
+    """log(χ²_ν/ν) for any ν > 0, as χ²_(ν+2)·U^(2/ν). `uniforms` are the U, in (0, 1)."""
+    return jnp.log(chi_squared(key, freedom + 2) / freedom) + 2 * jnp.log(uniforms) / freedom
+
+
+def uniforms(key: Array, shapes: list[tuple[int, ...]], dtype: Any) -> list[Array]:
+    """Arrays of draws from (0, 1), out of one call of the generator, which is slow to compile."""
+    sizes = [math.prod(shape) for shape in shapes]
+    flat = jax.random.uniform(key, (sum(sizes),), dtype) + jnp.finfo(dtype).epsneg
+    parts = lax.split(computed_once(flat), sizes)
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def as_normals(uniforms: Array) -> Array:
+    """The standard normal quantiles at these draws."""
+    return 2**0.5 * lax.erf_inv(2 * uniforms - 1)
 
 
 def binomial(key: Array, trials: Array, success: Array, failure: Array) -> Array:

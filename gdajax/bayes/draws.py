@@ -1,6 +1,7 @@
 """Parameters from a conjugate posterior: exact draws, the mean and the mode."""
 
 from dataclasses import replace
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,12 @@ from jaxtyping import Float, Int
 
 from gdajax._base.checks import check_count, check_memory
 from gdajax._base.programs import is_traced, jit, jit_with
+from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import nan_if
 from gdajax.bayes.families import family_of
 from gdajax.bayes.posterior import Posterior
+from gdajax.bayes.priors import Jeffreys, scales_from_rows
+from gdajax.bayes.updating import prior_of
 from gdajax.covariance import by_group
 from gdajax.models import Params, check_model
 from gdajax.models.student import log_mean_square
@@ -48,6 +52,26 @@ def sample(key: Array, posterior: Posterior, num_draws: int) -> Params:
     num_draws = check_count(num_draws, "num_draws")
     check_room(posterior.params, num_draws)
     return _sample(key, posterior, num_draws)
+
+
+@pytree
+class ExactPrior:
+    """The prior of a conjugate posterior, as a `Drawable`."""
+
+    posterior: Posterior
+
+    @classmethod
+    def of(cls, posterior: Posterior) -> Self | None:
+        """None if the prior is improper."""
+        return None if isinstance(posterior.stated, Jeffreys) else cls(posterior)
+
+    @property
+    def from_rows(self) -> bool:
+        return scales_from_rows(self.posterior.stated)
+
+    def draw(self, key: Array) -> Params:
+        one: Params = jax.tree.map(lambda leaf: leaf[0], sample(key, prior_of(self.posterior), 1))
+        return one
 
 
 def sample_predictive(

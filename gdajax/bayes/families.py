@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from gdajax._kernels.arithmetic import matmul
+from gdajax._kernels.arithmetic import divide, matmul
+from gdajax._kernels.cholesky import invert_by_products
 from gdajax._kernels.distances import Scorer
-from gdajax.covariance import Factor, Support
+from gdajax.covariance import Factor, StoredCovariance, Support
 from gdajax.kinds import KindLike, kind_of
 from gdajax.models import Params
 from gdajax.models.student import log_constant, log_kernel, log_mean_square, student_scorer
@@ -52,9 +53,33 @@ class Family(ABC):
     def scaled(self, factor: Any, multiples: Float[Array, " g"]) -> Factor:
         """The factor of these multiples of the matrices."""
 
-    @abstractmethod
     def draw(self, key: Array, factor: Any, df: Float[Array, " g"]) -> Factor:
         """One draw of the covariances, given the factor of C."""
+        return self.drawn(factor, df, log_mean_square(key, self.freedom(factor, df)), None)
+
+    @abstractmethod
+    def freedom(self, factor: Any, df: Float[Array, " g"]) -> Float[Array, "g d_or_1"]:
+        """The degrees of freedom of the χ² variables in a draw."""
+
+    @abstractmethod
+    def drawn(self, factor: Any, df: Array, logs: Array, normals: Any) -> Factor:
+        """The draw for these log(χ²/`freedom`), and normals in the shape of `factor.free()`."""
+
+    @abstractmethod
+    def whitened(self, factor: Any, matrices: StoredCovariance) -> StoredCovariance:
+        """W·M·Wᵀ."""
+
+    @abstractmethod
+    def coloured(self, factor: Any, vectors: Float[Array, "g n d"]) -> Float[Array, "g n d"]:
+        """W⁻¹·v, over the kept columns."""
+
+    @abstractmethod
+    def chained(self, inner: Any, outer: Any) -> Factor:
+        """The factor that whitens by `outer`, and then by `inner`."""
+
+    @abstractmethod
+    def variances(self, factor: Any) -> Float[Array, "g d"]:
+        """Those of the kept columns."""
 
 
 class InverseWishart(Family):
@@ -67,16 +92,38 @@ class InverseWishart(Family):
         return scaled
 
     def draw(self, key: Array, factor: Any, df: Array) -> Factor:
+        normal_key, chi_key = jax.random.split(key)
+        normals = jax.random.normal(normal_key, factor.whitening.shape, factor.whitening.dtype)
+        return self.drawn(factor, df, log_mean_square(chi_key, self.freedom(factor, df)), normals)
+
+    def freedom(self, factor: Any, df: Array) -> Array:
+        return df[:, None] + self.ranks(factor.support)[None]
+
+    def drawn(self, factor: Any, df: Array, logs: Array, normals: Array) -> Factor:
         # Bartlett's A, with its columns reversed so that AᵀA is Wishart and A·W stays a lower
         # triangle: the draw's own whitening matrix, with nothing to factorise.
-        normal_key, chi_key = jax.random.split(key)
-        whitening, support = jnp.tril(factor.whitening), factor.support
-        freedom = df[:, None] + self.ranks(support)[None]
-        roots = jnp.sqrt(freedom) * jnp.exp(0.5 * log_mean_square(chi_key, freedom))
-        below = jnp.tril(jax.random.normal(normal_key, whitening.shape, whitening.dtype), -1)
-        product = matmul(below, whitening) + roots[:, :, None] * whitening
-        product = jnp.where(support.kept[None, :, None], product, 0)
+        whitening = jnp.tril(factor.whitening)
+        roots = jnp.sqrt(self.freedom(factor, df)) * jnp.exp(0.5 * logs)
+        product = matmul(jnp.tril(normals, -1), whitening) + roots[:, :, None] * whitening
+        product = jnp.where(factor.support.kept[None, :, None], product, 0)
         return self.scaled(replace(factor, whitening=product), df)
+
+    def whitened(self, factor: Any, matrices: StoredCovariance) -> StoredCovariance:
+        return matrices.from_products(factor.whiten(factor.whiten(matrices.entries).mT))
+
+    def _lower(self, factor: Any) -> Array:
+        dropped = jnp.diag(1 - factor.support.mask)[None]
+        return invert_by_products(factor.whitening + dropped) - dropped
+
+    def coloured(self, factor: Any, vectors: Array) -> Array:
+        return matmul(vectors, self._lower(factor).mT)
+
+    def chained(self, inner: Any, outer: Any) -> Factor:
+        chained: Factor = replace(outer, whitening=matmul(inner.whitening, outer.whitening))
+        return chained
+
+    def variances(self, factor: Any) -> Array:
+        return (self._lower(factor) ** 2).sum(2)
 
 
 class InverseGammas(Family):
@@ -85,10 +132,26 @@ class InverseGammas(Family):
         scaled: Factor = replace(factor, inverse_sds=inverse_sds)
         return scaled
 
-    def draw(self, key: Array, factor: Any, df: Array) -> Factor:
-        logs = log_mean_square(key, jnp.broadcast_to(df[:, None], factor.inverse_sds.shape))
+    def freedom(self, factor: Any, df: Array) -> Array:
+        return jnp.broadcast_to(df[:, None], factor.inverse_sds.shape)
+
+    def drawn(self, factor: Any, df: Array, logs: Array, normals: Any) -> Factor:
         drawn: Factor = replace(factor, inverse_sds=factor.inverse_sds * jnp.exp(0.5 * logs))
         return drawn
+
+    def whitened(self, factor: Any, matrices: StoredCovariance) -> StoredCovariance:
+        return matrices.from_products(factor.solve(matrices.variances()[:, None])[:, 0])
+
+    def coloured(self, factor: Any, vectors: Array) -> Array:
+        return vectors * divide(factor.support.mask[None], factor.inverse_sds)[:, None]
+
+    def chained(self, inner: Any, outer: Any) -> Factor:
+        chained: Factor = replace(outer, inverse_sds=inner.inverse_sds * outer.inverse_sds)
+        return chained
+
+    def variances(self, factor: Any) -> Array:
+        variances: Array = factor.covariance().variances()
+        return variances
 
 
 class OneForEachColumn(InverseGammas):

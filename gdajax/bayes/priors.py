@@ -19,6 +19,10 @@ from gdajax.covariance.base import TIGHT
 from gdajax.covariance.dependence import SEPARATING_SCALE, Columns
 from gdajax.fitting.repair import judged_columns
 from gdajax.fitting.stats import Stats
+from gdajax.kinds import KindLike
+
+# On the weights of a class's components. A flatter Dirichlet lets them empty, and mixes slowly.
+MIXING_CONCENTRATION = 4.0
 
 
 @pytree
@@ -152,6 +156,17 @@ def pooled_variances(moments: Moments) -> Float[Array, " d"]:
     return jnp.where(moments.divisors.sum() > 0, moments.scale, moments.scale / SEPARATING_SCALE)
 
 
+def strength_of(prior: Prior, support: Support, kind: KindLike, groups: int) -> Float[Array, " g"]:
+    """The rows that the prior's scale is worth, with the default filled in."""
+    default = jnp.maximum(support.size, 1) / family_of(kind).cells(len(support.mask))
+    return jnp.broadcast_to(default if prior.strength is None else prior.strength, (groups,))
+
+
+def spanning(gaps: Float[Array, "k d"], variances: Float[Array, "#k d"]) -> Float[Array, ""]:
+    """The default `mean_strength`, at which each gap is within one prior standard deviation."""
+    return 1 / (1 + divide(gaps**2, variances).max())
+
+
 def _columns(stats: Stats, search: bool) -> tuple[Columns, Array]:
     """The verdict on the columns, and whether a search that was skipped is needed."""
     moments, nothing = lax.stop_gradient(stats).moments(unbiased=True), jnp.asarray(False)
@@ -198,8 +213,7 @@ def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> Resolved:
         return Resolved(flat, nothing, unsure, columns.lost)
 
     moments = stats.moments(unbiased=True)
-    strength = jnp.maximum(support.size, 1) / cells if prior.strength is None else prior.strength
-    strength = jnp.broadcast_to(strength, (groups,))
+    strength = strength_of(prior, support, stats.kind, groups)
     centre = moments.centre()[None]
     offsets = jnp.broadcast_to(centre if prior.mean is None else prior.mean, stats.offsets.shape)
     if prior.scale is None:
@@ -211,8 +225,7 @@ def resolve(prior: Prior | Jeffreys, stats: Stats, search: bool) -> Resolved:
     mean_strength = prior.mean_strength
     if mean_strength is None:
         counted = support.kept[None] & (stats.counts[:, None] > 0)
-        gaps = jnp.where(counted, stats.offsets - offsets, 0)
-        mean_strength = 1 / (1 + divide(gaps**2, scale.variances()).max())
+        mean_strength = spanning(jnp.where(counted, stats.offsets - offsets, 0), scale.variances())
     df = cells * strength + 2 if prior.df is None else prior.df - family.excess(support)
     numbers = Conjugate(
         offsets,

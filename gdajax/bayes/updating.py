@@ -30,7 +30,7 @@ from gdajax.bayes.priors import (
     resolve,
     scales_from_rows,
 )
-from gdajax.covariance import by_group
+from gdajax.covariance import StoredCovariance, by_group
 from gdajax.fitting.diagnosis import warn_of_lost_columns
 from gdajax.fitting.precision import with_enough_digits
 from gdajax.fitting.ranges import out_of_range, small_columns
@@ -110,12 +110,23 @@ def fit(
     """
     covariance, shared = kind_and_sharing(covariance, shared)
     family_of(covariance)
+    return with_enough_digits(
+        lambda rows: posterior_of_rows(rows, prior, covariance, shared, class_prior, axis_name),
+        Rows.of(x, y, weights, num_classes, sparse=True),
+    )
 
-    def fit_rows(rows: Rows) -> Posterior:
-        stats = summarize_rows(rows, covariance, shared, axis_name)
-        return posterior_of(stats, prior, class_prior, rows.check_values, rows, axis_name)
 
-    return with_enough_digits(fit_rows, Rows.of(x, y, weights, num_classes, sparse=True))
+def posterior_of_rows(
+    rows: Rows,
+    prior: Prior | Jeffreys | None,
+    kind: KindLike,
+    shared: bool,
+    class_prior: Data | None,
+    axis_name: Hashable | None = None,
+) -> Posterior:
+    """`fit` for rows whose shapes are checked."""
+    stats = summarize_rows(rows, kind, shared, axis_name)
+    return posterior_of(stats, prior, class_prior, rows.check_values, rows, axis_name)
 
 
 def from_stats(
@@ -235,24 +246,38 @@ def _checked(
     return posterior
 
 
+def conjugate_update(
+    prior: Conjugate,
+    counts: Array,
+    means: Array,
+    covariance: StoredCovariance,
+    rows: Array,
+    kind: KindLike,
+) -> tuple[Array, Array, Array, StoredCovariance]:
+    """The posterior's m, κ, τ and Ψ/τ. `counts` weigh the means, and `rows` the covariances."""
+    width, groups = means.shape[1], (len(rows), -1)
+    cells = family_of(kind).cells(width)
+    strength, df = prior.mean_strength + counts, prior.df + cells * rows
+    borrowed = divide(prior.mean_strength, strength)
+    gaps = jnp.where(counts[:, None] == 0, 0, prior.offsets - means)
+    offsets = jnp.where(counts[:, None] == 0, prior.offsets, means + borrowed[:, None] * gaps)
+    # Each part is divided by the degrees of freedom first, since Ψ itself may overflow.
+    share = cells / df
+    surprise = covariance.from_rows(
+        gaps.reshape(*groups, width), (borrowed * counts).reshape(groups) * share[:, None]
+    )
+    scale = covariance.scaled(rows * share).plus(prior.scatter.scaled(share)).plus(surprise)
+    return offsets, strength, df, scale
+
+
 def _combine(
     stats: Stats, prior: Conjugate, stated: Prior | Jeffreys, known: Array | None
 ) -> tuple[Posterior, Array, Array]:
-    """The conjugate update, the variance inflation of each Ψ, and whether that is singular."""
+    """The posterior, the variance inflation of each Ψ, and whether that is singular."""
     counts, (num_classes, width) = stats.counts, stats.offsets.shape
-    cells, rows = family_of(stats.kind).cells(width), by_group(counts, stats.shared)
-    strength, df = prior.mean_strength + counts, prior.df + cells * rows
-    borrowed = divide(prior.mean_strength, strength)
-    gaps = jnp.where(counts[:, None] == 0, 0, prior.offsets - stats.offsets)
-    pulled = stats.offsets + borrowed[:, None] * gaps
-    offsets = jnp.where(counts[:, None] == 0, prior.offsets, pulled)
-    groups = (1, -1) if stats.shared else (-1, 1)
-    # Each part is divided by the degrees of freedom first, since Ψ itself may overflow.
-    share = cells / df
-    surprise = stats.covariance.from_rows(
-        gaps.reshape(*groups, width), (borrowed * counts).reshape(groups) * share[:, None]
+    offsets, strength, df, scale = conjugate_update(
+        prior, counts, stats.offsets, stats.covariance, by_group(counts, stats.shared), stats.kind
     )
-    scale = stats.covariance.scaled(rows * share).plus(prior.scatter.scaled(share)).plus(surprise)
     factor, inflation = scale.factor(prior.support)
     concentration = prior.concentration + counts if known is None else None
     everyone = jnp.ones(num_classes, bool)

@@ -55,7 +55,7 @@ def _gaussians_in(model: Model) -> Params | None:
         return found
     assert isinstance(found, Mixture)
     shares = (found.class_prior[:, None] * found.mixing).ravel()
-    return replace(found.components, class_prior=shares)
+    return replace(found.component_params, class_prior=shares)
 
 
 def _outlier_scorer(model: Model, _: None) -> Scorer:

@@ -148,6 +148,11 @@ class StoredCovariance(Covariance):
         """Σ_i w_i·r_i·r_iᵀ for each group, as far as the structure holds it."""
         return cls.from_products((weights[..., None] * rows * rows).sum(1))
 
+    @classmethod
+    def from_variances(cls, variances: Float[Array, "g d"]) -> Self:
+        """The nearest matrices to the diagonal ones with these entries."""
+        return cls.from_products(jax.vmap(jnp.diag)(variances) if cls.correlated else variances)
+
     def symmetrised(self) -> tuple[Self, Bool[Array, " g"]]:
         """A user's matrices made symmetric, and whether each was not so, or was not finite."""
         entries, sds = self.entries, jnp.sqrt(jnp.abs(self.variances()))

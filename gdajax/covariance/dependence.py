@@ -205,7 +205,11 @@ def _units(
     precisions = jnp.where(counted & matters, 1 / remainders, 0)
     # The equation of one column can be solved for any of its pivots.
     precisions = precisions.at[done.pivots].max((coefficients**2 * precisions[None]).max(1))
-    shares = 1 / jnp.maximum(precisions, 1)
+    return tight_unit(1 / jnp.maximum(precisions, 1))
+
+
+def tight_unit(shares: Array) -> Array:
+    """`Columns.unit` for these remainders."""
     # The power joins the two units without a jump.
     return jnp.maximum(shares, jnp.minimum(shares / TIGHT, 1) ** 8)
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from gdajax._base.faults import Faults
 from gdajax._base.programs import is_traced, jit
-from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, repeated, take
+from gdajax._kernels.arithmetic import all_finite, divide, inverse_sqrt, matmul, repeated, take
 from gdajax._kernels.blocks import Blocks, block_rows, in_blocks
 from gdajax._kernels.devices import Axes, on_devices
 from gdajax.covariance.base import map_matrices
@@ -212,7 +212,8 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     basis = Basis.of(problem.reference)
     reference = basis.entered(problem.reference)
     stats, chunk = basis.statistics(problem.stats, reference), basis.rows(chunk, reference)
-    problem = replace(problem, rows=chunk, stats=stats, reference=reference)
+    grain = None if problem.grain is None else matmul(problem.grain, basis.forward.T[None])
+    problem = replace(problem, rows=chunk, stats=stats, reference=reference, grain=grain)
     start = start.entered(basis, reference) if hasattr(start, "entered") else start
     solution = _solve_in_place(problem, family, start, shares, axes, basis.log_det)
     components = basis.left(solution.mixture.components)
@@ -224,7 +225,8 @@ def _solve_in_place(
 ) -> Solution:
     """EM on the rows as they are. `log_det` is what a change of basis adds to a log-density."""
     dtype = problem.reference.offsets.dtype
-    safeguard = Safeguard.of(problem.reference, jnp.asarray(problem.floor, dtype), problem.yields)
+    floor = jnp.asarray(problem.floor, dtype)
+    safeguard = Safeguard.of(problem.reference, floor, problem.yields, problem.grain)
     design, numbers = _design(problem, lax.stop_gradient(safeguard.sds), axes)
     family, design = family.begin(design)
     shares = None if shares is None else in_blocks(shares.astype(dtype), numbers)

@@ -17,6 +17,7 @@ from gdajax._base.rows import Rows, class_numbers
 from gdajax.covariance import DiagonalFactor, FullFactor
 from gdajax.em.engine import Start, report, solve
 from gdajax.em.expectation import Gaussian
+from gdajax.em.grain import with_grain
 from gdajax.em.loop import Info
 from gdajax.em.problem import MAX_STEPS, TOLERANCE, Options, Problem, for_each_class, training_rows
 from gdajax.em.starts import FromClusters, FromModel, FromPlainFit, FromResponsibilities
@@ -72,7 +73,8 @@ def fit_mixture(
             0, take exactly `max_steps`.
         floor: in no direction does a component's variance fall under this part of the pooled
             within-class variance. None is 1e-5 for a component that collapses, and no floor for one
-            that is merely narrow, as those of far modes are.
+            that is merely narrow, as those of far modes are; and a component is never narrower
+            than the rounding of a column's recorded values.
 
     Raises:
         ValueError: for a bad shape or option, or a bad value in concrete input. Under a
@@ -94,6 +96,7 @@ def fit_mixture(
     options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
     models = places.shape[1] * (1 if start.restarts is None else restarts)
     problem = Problem.of(rows, mask, options, axis_name, models=models)
+    problem = with_grain(problem, places)
     if shares is not None and len(shares) < len(problem.rows.x):
         shares = lengthened(shares, len(problem.rows.x))
     solution = solve(problem, Gaussian(), start, shares)
@@ -138,14 +141,14 @@ def _checked_model(init: Any, places: Any, rows: Rows) -> Mixture:
     shape, needed = (*init.mixing.shape, init.num_features), (*places.shape, rows.x.shape[1])
     if shape != needed:
         raise ValueError(f"init has (classes, components, features) = {shape}, not {needed}.")
-    if not isinstance(init.components.factor, FullFactor | DiagonalFactor):
+    if not isinstance(init.component_params.factor, FullFactor | DiagonalFactor):
         raise ValueError("init must have full, diagonal or spherical covariances.")
     if init.origin.column_order(rows.names) is not None:
         raise ValueError(f"init has the columns {init.origin.names}; put those of x in that order.")
     if on_host(init.mixing) and np.isnan(init.mixing).any():
         raise ValueError("init is NaN, as a fit to bad values is.")
     model: Mixture = jax.tree.map(lambda leaf: leaf.astype(rows.dtype), init)
-    return replace(model, shared=False)
+    return replace(model, components=model.component_params, shared=False)
 
 
 def _checked_shares(init: Data, places: Any, rows: Rows) -> AnyArray:

@@ -22,7 +22,7 @@ from gdajax._kernels.blocks import Blocks, Tier, in_tiers
 from gdajax._kernels.components import component_distances
 from gdajax._kernels.control import branch
 from gdajax._kernels.devices import Axes, total
-from gdajax._kernels.missing import condition, tier_bounds
+from gdajax._kernels.missing import condition, tier_bounds, tier_of
 from gdajax._kernels.platforms import has_float64
 from gdajax.em import borrowing
 from gdajax.em.engine import Solution, report, single_component, solve
@@ -79,7 +79,7 @@ class MissingCells(Gaussian):
             tied |= borrowing.has_unseen_pairs(design)
         if len(self.most) > 1:
             counts = (~observed & kept[None, :, None]).sum(1)
-            tiers = (counts[..., None] > np.array(self.most[:-1])[None, None]).sum(-1)
+            tiers = tier_of(counts, self.most)
             design = replace(design, tiers=in_tiers(design.blocks, tiers, len(self.most)))
         # The classes must part before the loop can take the tied fit for converged.
         rounding = 16 * float(jnp.finfo(design.sds.dtype).eps) * (len(kept) + 2)
@@ -181,7 +181,7 @@ def _survey(chunk: Chunk, kind: KindLike, shared: bool, axis_name: Hashable | No
 
 
 @jit_with(2)
-def _filled(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
+def filled_cells(chunk: Chunk, scarce: Array, axis_name: Hashable | None) -> Array:
     """The rows with their class's mean in each NaN cell, and the overall one in scarce columns."""
 
     def local(scarce: Array, chunk: Chunk, axes: Axes) -> Array:
@@ -210,15 +210,15 @@ def _summarize_filled(
 ) -> tuple[Stats, None]:
     chunk = centred_chunk(rows)
     scarce = _survey(chunk, kind, shared, axis_name).scarce
-    filled = replace(rows, x=_filled(chunk, scarce, axis_name))
+    filled = replace(rows, x=filled_cells(chunk, scarce, axis_name))
     stats: Stats = summarize_rows(filled, kind, shared, axis_name)
     if _may_hold(scarce):
         stats = borrowing.with_pooled_spread(stats, scarce)
-    return stats if chunk.origin is None else _measured_from(stats, chunk.origin), None
+    return stats if chunk.origin is None else measured_from(stats, chunk.origin), None
 
 
 @jit
-def _measured_from(stats: Stats, origin: Origin) -> Stats:
+def measured_from(stats: Stats, origin: Origin) -> Stats:
     """The statistics of rows that were centred on `origin`, as those of the rows themselves."""
     offsets = jnp.where(stats.counts[:, None] == 0, 0, stats.means)
     return replace(stats, origin=origin, offsets=offsets)

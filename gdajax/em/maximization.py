@@ -12,7 +12,14 @@ from gdajax._base.pytree import pytree
 from gdajax._kernels.arithmetic import divide, matmul, repeated, sqrt
 from gdajax._kernels.control import branch
 from gdajax._kernels.floors import floored_whitening
-from gdajax.covariance import Covariance, Factor, FullFactor, StoredCovariance, Support
+from gdajax.covariance import (
+    Covariance,
+    DiagonalFactor,
+    Factor,
+    FullFactor,
+    StoredCovariance,
+    Support,
+)
 from gdajax.covariance.base import map_matrices
 from gdajax.fitting.regularizers import Regularizer, standardizes
 from gdajax.fitting.stats import Stats, no_rounding
@@ -82,14 +89,18 @@ class Safeguard:
     """Whether whole classes are singular, so that `fit`'s fallback applies at every step."""
     centres: Float[Array, "k d"] | None
     """The class means, if the floor yields."""
+    grain: Float[Array, "#k m d"] | None
+    """Rows whose products are the covariance that the rounding of each class's values gives. A
+    component on one tied value is narrower, and no default floor lets it be."""
 
     @classmethod
-    def of(cls, reference: Params, floor: Array, yields: bool) -> Self:
+    def of(cls, reference: Params, floor: Array, yields: bool, grain: Array | None) -> Self:
         shares = reference.counts / reference.counts.sum()
         covariance, support = reference.factor.covariance(), reference.factor.support
         pooled = covariance if reference.shared else covariance.pooled(shares)
         centres = lax.stop_gradient(reference.offsets) if yields else None
-        unit = cls(pooled.factor(support)[0], floor[None], reference.fallback.max() > 0, centres)
+        shrinks = reference.fallback.max() > 0
+        unit = cls(pooled.factor(support)[0], floor[None], shrinks, centres, grain)
         tightness = divide(support.size, unit._traces(reference.factor))
         return replace(unit, amounts=floor * jnp.minimum(1, TIGHT_CLASS * tightness))
 
@@ -125,7 +136,31 @@ class Safeguard:
         accepted = under & before.under & sound
         exempt = accepted | (under & before.exempt)
         factor = _choose(accepted, plain, _choose(exempt, before.factor, raised))
-        return factor, Floored(under, under & ~accepted, exempt, jnp.where(sound, blur, 0), factor)
+        factor, tied = self._widened(factor, len(under))
+        collapsed = (under & ~accepted) | tied
+        return factor, Floored(under, collapsed, exempt, jnp.where(sound, blur, 0), factor)
+
+    def _widened(self, factor: Factor, groups: int) -> tuple[Factor, Bool[Array, " g"]]:
+        """The most likely factors that are nowhere narrower than the grain, and which it binds."""
+        never = jnp.zeros(groups, bool)
+        if self.grain is None:
+            return factor, never
+        grain = factor.whiten(repeated(self.grain, groups))
+        if isinstance(factor, DiagonalFactor):
+            ratios = (grain**2).sum(1).reshape(*factor.inverse_sds.shape, -1).mean(-1)
+            inverse_sds = factor.inverse_sds * lax.rsqrt(jnp.maximum(ratios, 1))
+            return replace(factor, inverse_sds=inverse_sds), (ratios > 1).any(1)
+        assert isinstance(factor, FullFactor)
+        plain = factor.whitening
+
+        def widen() -> tuple[Array, Array]:
+            ones = jnp.ones(groups, plain.dtype)
+            inner, values = jax.vmap(floored_whitening)(matmul(grain.mT, grain), ones)
+            tied = values[:, -1] > 1
+            return jnp.where(tied[:, None, None], matmul(inner, jnp.tril(plain)), plain), tied
+
+        whitening, tied = branch((grain**2).sum((1, 2)) > 1, widen, lambda: (plain, never))
+        return replace(factor, whitening=whitening), tied
 
     def _is_sound(self, step: Step, offsets: Array) -> tuple[Array, Array]:
         """Whether each covariance rests on ample rows and is more than rounding, and its blur."""
@@ -171,10 +206,10 @@ class Safeguard:
             whitening = jnp.tril(pooled.whitening)
             relative = matmul(whitening, matmul(covariance.dense(), whitening.mT))
             stand_ins = jnp.diag(1 - support.mask)[None]
-            inner, least = jax.vmap(floored_whitening)(
+            inner, values = jax.vmap(floored_whitening)(
                 relative * expansion[:, None, None] + stand_ins, amounts
             )
-            low = suspect & ((least < amounts * expansion) | jnp.isinf(inflation))
+            low = suspect & ((values[:, 0] < amounts * expansion) | jnp.isinf(inflation))
             raised = matmul(inner, whitening) * support.mask[None, :, None]
             return jnp.where(low[:, None, None], raised, plain.whitening), low
 

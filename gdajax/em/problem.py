@@ -122,6 +122,14 @@ class GaussianFourth:
         return repr(self.regularizer)
 
 
+def kind_and_tying(covariance: KindLike, shared: Sharing) -> tuple[KindLike, Sharing]:
+    """`kind_and_sharing`, where `shared` may also be `"class"`."""
+    within = shared == "class"
+    tied = within or checks.check_flag(shared, "shared, unless 'class',")
+    covariance, tied = kind_and_sharing(covariance, tied)
+    return covariance, "class" if within else tied
+
+
 class Options(NamedTuple):
     """What all the EM fits take from their caller."""
 
@@ -156,6 +164,8 @@ class Problem:
     whitens: bool = static()
     """Whether the data may be so ill-conditioned that EM needs a `Basis`."""
     axis_name: Hashable | None = static()
+    grain: Array | None = None
+    """`Safeguard.grain`."""
 
     @property
     def independent(self) -> bool:
@@ -177,10 +187,8 @@ class Problem:
     ) -> Self:
         """Check everything. `models` is the number of Gaussians that the fit holds for a class."""
         covariance, shared, class_prior, regularizer, floor, tolerance, max_steps = options
-        within = shared == "class"
-        tied = within or checks.check_flag(shared, "shared, unless 'class',")
-        covariance, shared = kind_and_sharing(covariance, tied)
-        kind, shared = kind_of(covariance, "em"), "class" if within else shared
+        covariance, shared = kind_and_tying(covariance, shared)
+        kind = kind_of(covariance, "em")
         max_steps, width = checks.check_count(max_steps, "max_steps"), rows.x.shape[1]
         yields, floor = floor is None, FLOOR if floor is None else floor
         floor = checks.PROPER_SHARE.check(floor, "floor")

@@ -15,6 +15,7 @@ from gdajax._base.programs import is_traced
 from gdajax.em.engine import Solution, report, solve
 from gdajax.em.expectation import Gaussian
 from gdajax.em.fitting import RESTARTS, choose_start
+from gdajax.em.grain import with_grain
 from gdajax.em.loop import Info
 from gdajax.em.problem import Options, Problem, training_rows
 from gdajax.kinds import KindLike
@@ -97,7 +98,8 @@ def select_mixture(
 
     def fit_with(problem: Problem, chosen: Any, width: int) -> Solution:
         places = np.arange(width)[None] < np.broadcast_to(chosen, rows.num_classes)[:, None]
-        return solve(problem, Gaussian(), choose_start(key, None, places, restarts, rows)[0])
+        start = choose_start(key, None, places, restarts, rows)[0]
+        return solve(with_grain(problem, places), Gaussian(), start)
 
     @functools.cache
     def score(code: str | None, count: int) -> tuple[Any, Any]:

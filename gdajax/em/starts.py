@@ -70,6 +70,16 @@ def _has_modes(design: Design) -> Bool[Array, "k d"]:
     return fourth * second - third**2 < (1 + MODES_UNDER) * second**3
 
 
+def clusters_of(key: Array, run: Array, design: Design, places: Any) -> Float[Array, "b m n"]:
+    """Each row's cluster as indicators, from one of several numbered runs of k-means."""
+    # Standardised, a column of distinct modes is lost among many others. Every second run lets it
+    # outweigh them all.
+    emphasis = jnp.where(_has_modes(design) & (run % 2 == 1), 2 * len(design.sds) ** 0.5, 1)
+    scales = emphasis * divide(1, design.sds)[None]
+    # Further restarts leave the earlier ones as they were.
+    return kmeans(jax.random.fold_in(key, run), design.blocks, scales, places, design.axes)
+
+
 @pytree
 class FromClusters:
     """k-means on the standardised rows of each class."""
@@ -79,14 +89,7 @@ class FromClusters:
     places: Bool[Array, "k m"]
 
     def __call__(self, problem: Problem, design: Design, run: Array, shares: None) -> Expected:
-        # Standardised, a column of distinct modes is lost among many others. Every second run
-        # lets it outweigh them all.
-        emphasis = jnp.where(_has_modes(design) & (run % 2 == 1), 2 * len(design.sds) ** 0.5, 1)
-        scales = emphasis * divide(1, design.sds)[None]
-        # Further restarts leave the earlier ones as they were.
-        key = jax.random.fold_in(self.key, run)
-        clusters = kmeans(key, design.blocks, scales, self.places, design.axes)
-        expected = _from_shares(clusters, design)
+        expected = _from_shares(clusters_of(self.key, run, design, self.places), design)
         # Pseudo-rows of the whole class keep a small cluster from starting out collapsed.
         stats, whole = expected.stats, problem.stats.covariance
         rows = divide(stats.counts, jnp.minimum(1, stats.mean_weight)).reshape(self.places.shape)
@@ -112,7 +115,7 @@ class FromModel:
         return replace(self, model=replace(self.model, components=components))
 
     def _components(self, origin: Origin) -> Params:
-        params = self.model.components
+        params = self.model.component_params
         offsets = params.offsets + params.origin.minus(origin)[None]
         return replace(params, origin=origin, offsets=offsets)
 

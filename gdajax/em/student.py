@@ -103,7 +103,7 @@ class HeavyTails(Gaussian):
 
 
 @jit_with(1)
-def _tamed_weights(chunk: Chunk, axis_name: Hashable | None) -> Array:
+def tamed_weights(chunk: Chunk, axis_name: Hashable | None) -> Array:
     """The weights, lowered so that no row's square counts for more than WILD² typical ones."""
 
     def local(_: None, rows: Any, axes: Axes) -> Array:
@@ -123,11 +123,11 @@ def _summarize_tamed(
     rows: Rows, kind: KindLike, shared: bool, axis_name: Hashable | None
 ) -> tuple[Stats, Rows]:
     """One gross outlier would make a plain fit singular, and its floor higher than the rest."""
-    weights = _tamed_weights(rows.whole(), axis_name)
+    weights = tamed_weights(rows.whole(), axis_name)
     return summarize_plainly(replace(rows, weights=weights), kind, shared, axis_name)
 
 
-def _checked_df(df: Data | None, rows: Rows) -> AnyArray:
+def checked_df(df: Data | None, rows: Rows) -> AnyArray:
     given = aligned(FIRST_DF if df is None else df, "df", range(rows.num_classes))
     if given.shape not in ((), (rows.num_classes,)):
         raise ValueError(
@@ -177,7 +177,7 @@ def fit_student(
         0.00
     """
     rows, mask = training_rows(x, y, weights, labeled, num_classes)
-    family = HeavyTails(jnp.asarray(_checked_df(df, rows)), df is None)
+    family = HeavyTails(jnp.asarray(checked_df(df, rows)), df is None)
     covariance, shared = kind_and_sharing(covariance, shared)
     options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
     problem = Problem.of(rows, mask, options, axis_name, summarize=_summarize_tamed)

@@ -6,6 +6,8 @@ elsewhere. Densities are of the logarithms of W's diagonal and of the entries be
 the lower triangle with WᵀW = Σ⁻¹.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from gdajax._kernels.arithmetic import einsum, matmul
-from gdajax._kernels.cholesky import inverse_cholesky
+from gdajax._kernels.cholesky import inverse_cholesky, invert_by_products
 from gdajax._kernels.gamma import log_gamma_height
 from gdajax._kernels.roots import cholesky_from_root
 
@@ -27,17 +29,8 @@ def product(a: Float[Array, "#g b m p"], b: Float[Array, "#g b p p"]) -> Float[A
 
 @jax.custom_jvp
 def inverse(lower: Blocks) -> Blocks:
-    """The inverses of lower triangles, by joining diagonal blocks that double in size.
-
-    It takes products alone. On a CPU, large batched LAPACK calls that run at once can each wait
-    for the other's threads for ever.
-    """
-    index, result = np.arange(lower.shape[-1]), from_diagonal(1 / diagonal(lower))
-    for level in range((len(index) - 1).bit_length()):
-        rows, columns = index[:, None] >> level, index[None] >> level
-        corners = jnp.where(((rows == columns + 1) & (rows % 2 == 1))[None, None], lower, 0)
-        result -= matmul(result, matmul(corners, result))
-    return result
+    """The inverses of lower triangles."""
+    return invert_by_products(lower)
 
 
 @inverse.defjvp
@@ -85,6 +78,13 @@ def whitening_of_root(root: Float[Array, "g b m p"], live: Live) -> Blocks:
     return inverse(cholesky_from_root(root))
 
 
+def moving_with(whitening: Blocks, matrices: Blocks, live: Live) -> Blocks:
+    """The `whitening` of these matrices, which came without a derivative, with theirs."""
+    change = restricted(matrices - lax.stop_gradient(matrices), live, 0)
+    inner = product(product(whitening, change), whitening.mT)
+    return whitening - product(jnp.tril(inner) - _on_diagonal(inner) / 2, whitening)
+
+
 def stacked(root: Float[Array, "g b m p"], other: Float[Array, "#g b n p"]) -> Array:
     """The root of a sum, from those of its terms."""
     return jnp.concatenate([root, jnp.broadcast_to(other, (len(root), *other.shape[1:]))], -2)
@@ -116,6 +116,14 @@ def lower_triangle(packed: Float[Array, "g b t"], size: int) -> Blocks:
     return jnp.tril(folded.reshape(*packed.shape[:-1], size, size))
 
 
+def packed(triangles: Array) -> Array:
+    """The inverse of `lower_triangle`."""
+    size = triangles.shape[-1]
+    (rows, columns), numbers = np.tril_indices(size), np.arange(size * (size + 1) // 2)
+    order = np.argsort(np.r_[numbers[size:], numbers[::-1]][rows * size + columns])
+    return triangles[..., rows[order], columns[order]]
+
+
 def bartlett(noise: Blocks, df: Float[Array, " g"], live: Live) -> tuple[Array, Blocks, Array]:
     """A lower triangle A such that df·AᵀA is nearly Wishart if `noise` is standard normal.
 
@@ -127,6 +135,14 @@ def bartlett(noise: Blocks, df: Float[Array, " g"], live: Live) -> tuple[Array, 
     logs = 0.5 * jnp.log1p(before / df) + diagonal(noise) * lax.rsqrt(2 * (df + before))
     jacobian = jnp.where(live[None], jnp.log(2 * (df + before)) + before * jnp.log(df), 0)
     return logs, jnp.tril(noise, -1) * lax.rsqrt(df)[..., None], -0.5 * jacobian.sum()
+
+
+def bartlett_noise(triangle: Blocks, df: Float[Array, " g"], live: Live) -> Float[Array, "g b t"]:
+    """The inverse of `bartlett`, `packed`."""
+    before, df = ranks(live, df.dtype)[0], df[:, None, None]
+    logs = jnp.log(diagonal(triangle)) - 0.5 * jnp.log1p(before / df)
+    noise = from_diagonal(logs * jnp.sqrt(2 * (df + before)))
+    return packed(noise + jnp.tril(triangle, -1) * jnp.sqrt(df)[..., None])
 
 
 def product_jacobian(right: Blocks, live: Live) -> Float[Array, " g"]:
@@ -142,7 +158,8 @@ def wishart_log_density(w: Blocks, root: Blocks, df: Float[Array, " g"], live: L
     (before, after), df = ranks(live, w.dtype), df[:, None, None]
     triangle, half = product(w, root), (df + before) / 2
     logs = 2 * jnp.log(diagonal(triangle)) - jnp.log1p(before / df)
-    terms = half * (logs - jnp.expm1(logs)) + log_gamma_height(half) + after * jnp.log(df) / 2
+    terms = half * (logs - jnp.expm1(logs)) + log_gamma_height(half) + math.log(2)
+    terms += after * jnp.log(df / math.tau) / 2
     terms -= df / 2 * (jnp.tril(triangle, -1) ** 2).sum(-1)
     jacobian = jnp.broadcast_to(product_jacobian(root, live), w.shape[:1])
     return jnp.where(live[None], terms, 0).sum() + jacobian.sum()

@@ -15,15 +15,18 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import NUTS
 from numpyro.infer.util import potential_energy
-from tqdm.auto import tqdm
 
-from gdajax._base.checks import PROPER_SHARE, check_count, check_flag, check_memory
+from gdajax._base.checks import PROPER_SHARE, check_count
 from gdajax._base.programs import SMALL_WITHOUT_ROWS, is_traced, jit, jit_with
-from gdajax._kernels.arithmetic import nan_if
-from gdajax.mcmc.diagnostics import Info, convergence, warn_if_poor
+from gdajax._base.pytree import pytree, static
+from gdajax.bayes.chains import Schedule
+from gdajax.bayes.diagnostics import diagnose
+from gdajax.bayes.read_outs import watched
+from gdajax.mcmc._frame import without_dropped_columns
+from gdajax.mcmc.diagnostics import Info
+from gdajax.mcmc.priors import AnyPrior, scales_from_rows
+from gdajax.models import Mixture
 
-# An eager run returns to Python this often, for the progress bar and for Ctrl-C.
-STEPS_PER_CALL = 25
 MOST_TREE_DEPTH = 20
 
 
@@ -35,25 +38,36 @@ class Problem(Protocol):
 
     def __call__(self) -> Any: ...
 
-    def watched(self, model: Any, log_likelihood: Array, /) -> dict[str, Array]: ...
+    def probes(self) -> Array | None:
+        """For a mixture, the points at which the diagnostics read its densities."""
+
+    def without_rows(self) -> "Problem":
+        """The same prior, holding as few of the rows as it can."""
 
 
 class Settings(NamedTuple):
-    num_warmup: int
-    num_draws: int
-    num_chains: int
+    schedule: Schedule
     max_tree_depth: int
 
     @classmethod
-    def of(cls, num_warmup: int, num_draws: int, num_chains: int, depth: int) -> "Settings":
+    def of(cls, schedule: Schedule, depth: int, target: Any) -> "Settings":
+        PROPER_SHARE.check(target, "target_accept_prob")
         if check_count(depth, "max_tree_depth") > MOST_TREE_DEPTH:
             raise ValueError(f"max_tree_depth must be at most {MOST_TREE_DEPTH}, not {depth}.")
-        return cls(
-            check_count(num_warmup, "num_warmup", least=0),
-            check_count(num_draws, "num_draws", least=4),
-            check_count(num_chains, "num_chains"),
-            int(depth),
-        )
+        return cls(schedule, int(depth))
+
+
+@pytree
+class SampledPrior:
+    """The prior of a problem, as a `Drawable`."""
+
+    problem: Any
+    from_rows: bool = static()
+
+    def draw(self, key: Array) -> Any:
+        frame = without_dropped_columns(self.problem.frame)
+        with handlers.block(), handlers.seed(rng_seed=key):
+            return replace(self.problem, frame=frame, whiten=False)()
 
 
 class Chains(NamedTuple):
@@ -159,14 +173,16 @@ def _record(state: Any) -> dict[str, Array]:
 
 @jit_with(3)
 def _begin(key: Array, problem: Problem, target: Array, settings: Settings) -> Chains:
-    keys = jax.random.split(key, 1 + settings.num_chains)
-    points, chain_keys = _starts(keys[0], problem, settings.num_chains), keys[1:]
+    keys = jax.random.split(key, 1 + settings.schedule.num_chains)
+    points, chain_keys = _starts(keys[0], problem, settings.schedule.num_chains), keys[1:]
     scales = None if problem.whiten else _widths(_potential(problem, None), points[0])
     points = points if scales is None else points / scales[None]
     kernel = _kernel(problem, scales, target, settings)
-    state = jax.vmap(lambda key, z: kernel.init(key, settings.num_warmup, z))(chain_keys, points)
+    state = jax.vmap(lambda key, z: kernel.init(key, settings.schedule.num_warmup, z))(
+        chain_keys, points
+    )
     history = {
-        name: jnp.zeros((settings.num_draws, *value.shape), value.dtype)
+        name: jnp.zeros((settings.schedule.num_draws, *value.shape), value.dtype)
         for name, value in _record(state).items()
     }
     return Chains(state, scales, history)
@@ -178,14 +194,11 @@ def _advance(
 ) -> Chains:
     kernel = _kernel(problem, chains.scales, target, settings)
     # A kernel learns its warm-up schedule in `init`, whose result is not needed here.
-    kernel.init(chains.state.rng_key[0], settings.num_warmup, chains.state.z[0])
+    kernel.init(chains.state.rng_key[0], settings.schedule.num_warmup, chains.state.z[0])
 
     def step(index: Array, chains: Chains) -> Chains:
         state = jax.vmap(lambda state: kernel.sample(state, (), {}))(chains.state)
-        # Warm-up writes to the first place, which the first draw then takes.
-        place = jnp.maximum(index - settings.num_warmup, 0)
-        new = _record(state)
-        history = jax.tree.map(lambda past, one: past.at[place].set(one), chains.history, new)
+        history = settings.schedule.record(chains.history, index, _record(state))
         return Chains(state, chains.scales, history)
 
     advanced: Chains = lax.fori_loop(start, stop, step, chains)
@@ -200,20 +213,19 @@ def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) ->
         free = _unravel(problem, point if chains.scales is None else point * chains.scales)
         model, trace = _run_at(problem, free)
         strength = trace["raw_strength"]["value"] if "raw_strength" in trace else None
-        watched = problem.watched(model, trace["likelihood"]["fn"].log_factor)
-        return model, watched | ({} if strength is None else {"strength": strength}), strength
+        values = watched(model, problem.probes())
+        if isinstance(model, Mixture):
+            values["log_likelihood"] = trace["likelihood"]["fn"].log_factor
+        return model, values | ({} if strength is None else {"strength": strength}), strength
 
     # A draw at a time, since a mixture's likelihood holds all the rows.
-    draws, watched, strength = jax.tree.map(
+    draws, values, strength = jax.tree.map(
         lambda leaf: leaf.swapaxes(0, 1), lax.map(jax.vmap(one), chains.history["z"])
     )
-    unflatten = ravel_pytree(jax.tree.map(lambda a: a[0, 0], watched))[1]
-    r_hat, ess = convergence(jax.vmap(jax.vmap(lambda a: ravel_pytree(a)[0]))(watched))
-    bad = jnp.isnan(draws.class_prior).any()
     info = Info(
-        unflatten(r_hat),
-        unflatten(ess),
-        *nan_if(bad, (jnp.nanmax(r_hat), jnp.nanmin(ess))),
+        *diagnose(values, jnp.isnan(draws.class_prior).any()),
+        None,
+        settings.schedule,
         history["diverging"],
         history["num_steps"] >= 2**settings.max_tree_depth - 1,
         history["num_steps"],
@@ -225,40 +237,28 @@ def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) ->
     return jax.tree.map(lambda leaf: leaf.astype(dtype), draws), info
 
 
-def check_options(target: Any, progress_bar: bool) -> None:
-    """Raise unless these suit `run`."""
-    check_flag(progress_bar, "progress_bar")
-    PROPER_SHARE.check(target, "target_accept_prob")
-
-
 def run(
-    key: Array, problem: Problem, settings: Settings, target: Any, progress_bar: bool, dtype: Any
+    key: Array,
+    problem: Problem,
+    prior: AnyPrior | None,
+    settings: Settings,
+    target: Any,
+    progress_bar: bool,
+    dtype: Any,
 ) -> tuple[Any, Info]:
     """Draws with leading axes (chain, draw). An eager call shows progress and warns."""
-    count, size = settings.num_chains * settings.num_draws, _size(problem)
-    check_memory(
-        f"{count:,} draws of {size:,} numbers",
-        4 * count * size,
-        dtype,
-        "Take fewer draws, use a simpler covariance, or use bayes.fit, which is exact.",
-    )
-    chains, total = _begin(key, problem, target, settings), settings.num_warmup + settings.num_draws
-    if is_traced(chains):
-        chains = _advance(chains, problem, target, 0, total, settings)
-    else:
-        if not np.isfinite(chains.state.potential_energy).all():
-            raise ValueError(
-                "The log-density is not finite at the start: a prior has a bad parameter, or gives "
-                "no probability to values like the data's. Priors are in the units of the data."
-            )
-        with tqdm(total=total, desc="warm-up", disable=not progress_bar) as bar:
-            for start in range(0, total, STEPS_PER_CALL):
-                stop = min(start + STEPS_PER_CALL, total)
-                chains = _advance(chains, problem, target, start, stop, settings)
-                chains.state.i.block_until_ready()
-                bar.set_description("warm-up" if stop < settings.num_warmup else "sampling", False)
-                bar.update(stop - start)
+    settings.schedule.check_room(_size(problem), dtype)
+    chains = _begin(key, problem, target, settings)
+    if not is_traced(chains) and not np.isfinite(chains.state.potential_energy).all():
+        raise ValueError(
+            "The log-density is not finite at the start: a prior has a bad parameter, or gives "
+            "no probability to values like the data's. Priors are in the units of the data."
+        )
+
+    def advance(chains: Chains, start: int, stop: int) -> Chains:
+        return _advance(chains, problem, target, start, stop, settings)
+
+    chains = settings.schedule.run(advance, chains, progress_bar)
     draws, info = _finish(chains, problem, settings, np.dtype(dtype))
-    if not is_traced(info):
-        warn_if_poor(info)
-    return draws, info
+    info.warn_if_poor()
+    return draws, replace(info, prior=SampledPrior(problem.without_rows(), scales_from_rows(prior)))

@@ -1,9 +1,13 @@
 """The statistics in standard units, and a conjugate posterior near the one to be sampled.
 
-All of this is worked out once, before any gradient.
+For fixed rows, all of this is worked out once. For latent ones it moves with them, so every part
+has its true derivative.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +16,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax import bayes
+from gdajax._base.arrays import on_host
 from gdajax._base.origin import Origin
 from gdajax._base.programs import is_traced, jit_with
 from gdajax._base.pytree import pytree, static
@@ -77,6 +82,10 @@ class Frame:
         """The total weight behind each covariance."""
         return self.counts.reshape(len(self.df), -1).sum(1)
 
+    def log_unit(self) -> Array:
+        """What a row's Gaussian log-density has beside its distance and W: units, and the 2π."""
+        return -jnp.where(self.support.kept, jnp.log(self.unit) + math.log(math.tau) / 2, 0).sum()
+
     def offsets(self, means: Float[Array, "c d"]) -> Float[Array, "c d"]:
         """Means in standard units as offsets from the origin."""
         return self.centre[None] + self.support.extend(means * self.unit[None])
@@ -103,6 +112,21 @@ def frame_of(
     into that many covariances.
     """
     posterior = posterior_of(stats, priors.conjugate_part(prior), None, check_rows, rows)
+    return _frame_about(posterior, prior, rows, groups)
+
+
+def frame_without_rows(prior: priors.AnyPrior, **shape: Any) -> Frame:
+    """The frame of a prior that has no default from the data. `shape` is as `from_prior` has it."""
+    given = priors.conjugate_part(prior)
+    unread = {"mean": 0.0, "scale": 1.0, "mean_strength": 1.0}
+    filled = replace(given, **{n: v for n, v in unread.items() if getattr(given, n) is None})
+    return _frame_about(bayes.from_prior(filled, **shape), prior, None, None)
+
+
+def _frame_about(
+    posterior: bayes.Posterior, prior: priors.AnyPrior, rows: Rows | None, groups: int | None
+) -> Frame:
+    stats = posterior.stats
     own = prior.covariances if isinstance(prior, priors.Prior) else None
     learned = own is not None and not isinstance(own, priors.InverseWishart)
     eta = None
@@ -123,7 +147,20 @@ def frame_of(
     return frame
 
 
-def _as_blocks(covariance: StoredCovariance, unit: Array) -> Blocks:
+def without_dropped_columns(frame: Frame) -> Frame:
+    """The frame, for plain coordinates or a draw from the prior, which cannot drop a column."""
+    if not on_host(frame.support.mask):
+        return replace(frame, unit=nan_if(~frame.support.kept.all(), frame.unit))
+    if (dropped := np.flatnonzero(np.asarray(frame.support.mask) < 0.5)).size:
+        raise ValueError(
+            f"Columns {dropped.tolist()} are constant or combinations of others. Remove them: "
+            "they can be dropped only from a posterior, with whiten=True and unbounded priors."
+        )
+    return frame
+
+
+def as_blocks(covariance: StoredCovariance, unit: Array) -> Blocks:
+    """The matrices in standard units."""
     entries = covariance.entries
     if covariance.correlated:
         return (entries / unit[None, :, None] / unit[None, None])[:, None]
@@ -134,18 +171,20 @@ def _as_blocks(covariance: StoredCovariance, unit: Array) -> Blocks:
 def _as_roots(covariance: StoredCovariance, unit: Array) -> Float[Array, "g b m p"]:
     if covariance.correlated:
         return lax.stop_gradient(covariance.with_root().root() / unit[None, None])[:, None]
-    return lax.stop_gradient(jnp.sqrt(_as_blocks(covariance, unit)))
+    return lax.stop_gradient(jnp.sqrt(as_blocks(covariance, unit)))
 
 
-def _learned_root(scatter: Array, df: Array, live: Live) -> Blocks:
+def _learned_root(root: Array, scatter: Blocks, df: Array, live: Live) -> Blocks:
     """The diagonal √Ψ₀ that the data favour. With it, an inverse-Wishart acts much as LKJ does."""
     size, df = live.sum(-1, dtype=df.dtype)[None, :, None], df[:, None, None]
-    variances = (scatter**2).sum(-2)
+    variances = (root**2).sum(-2)
     floor = jnp.where(variances > 0, least_share(df.dtype), 1 / df)
 
     def step(_: Array, psi: Array) -> Array:
-        total = blocks.stacked(scatter, blocks.from_diagonal(jnp.sqrt(psi)))
-        precisions = (blocks.whitening_of_root(total, live) ** 2).sum(-2)
+        total = blocks.stacked(root, blocks.from_diagonal(jnp.sqrt(psi)))
+        whitening = blocks.whitening_of_root(total, live)
+        whitening = blocks.moving_with(whitening, scatter + blocks.from_diagonal(psi), live)
+        precisions = (whitening**2).sum(-2)
         return jnp.maximum((REFERENCE_DF + size - 1) / ((df + size - 1) * precisions), floor)
 
     start = jnp.full_like(variances, REFERENCE_DF - 2)
@@ -186,7 +225,7 @@ def _frame(
     def standard(offsets: Array) -> Array:
         return jnp.where(support.kept[None], (offsets - centre[None]) / unit[None], 0)
 
-    covariance = _as_blocks(stats.covariance, unit)
+    covariance = as_blocks(stats.covariance, unit)
     shape = covariance.shape[1:3]
     live = support.kept[: shape[0] * shape[1]].reshape(shape)
     cells, rows = width // live.size, counts.reshape(groups, -1).sum(1)
@@ -196,29 +235,33 @@ def _frame(
     covariance = scatter / jnp.where(rows > 0, cells * rows, 1)[:, None, None, None]
     freedom = jnp.maximum(counts - 1, 0).reshape(groups, -1).sum(1)
 
-    # Roots keep the digits of ill-conditioned covariances. Any reference would do, so only the
-    # statistics need a gradient.
+    # Roots keep the digits of ill-conditioned covariances. Derivatives come from the matrices.
     sharp = source.sharpen(stats).covariance
     root = jnp.where(live[None, :, None], _as_roots(sharp, unit), 0)
     root = blocks.in_groups(lax.stop_gradient(jnp.sqrt(cells * own_rows)) * root, groups)
 
-    def reference(psi: Array, df: Array) -> Blocks:
-        return blocks.whitening_of_root(psi * lax.rsqrt(df)[:, None, None, None], live)
+    def reference(root: Array, psi: Blocks, df: Array) -> Blocks:
+        df = df[:, None, None, None]
+        return blocks.moving_with(
+            blocks.whitening_of_root(root * lax.rsqrt(df), live), psi / df, live
+        )
 
     firsts = slice(None, None, len(prior.df) // groups)
-    prior_psi, prior_df = cells * _as_blocks(prior.scatter, unit)[firsts], prior.df[firsts]
+    prior_psi, prior_df = cells * as_blocks(prior.scatter, unit)[firsts], prior.df[firsts]
     prior_psi = blocks.restricted(prior_psi / prior_df[:, None, None, None], live, 1)
     prior_root = blocks.inverse(blocks.whitening(prior_psi))
     means = jnp.where(present[:, None], standard(stats.offsets), 0)
     if conjugate:
         df = posterior.df[:groups]
-        psi = _as_roots(posterior.params.factor.covariance(), unit)[:, : len(live)]  # type: ignore[arg-type]
-        psi *= jnp.sqrt(df)[:, None, None, None]
+        scale: Any = posterior.params.factor.covariance()
+        psi_root = _as_roots(scale, unit)[:, : len(live)] * jnp.sqrt(df)[:, None, None, None]
+        psi = as_blocks(scale, unit)[:, : len(live)] * df[:, None, None, None]
     else:
         df = (REFERENCE_DF if learned else prior_df) + cells * freedom
         stated = prior_root.mT * jnp.sqrt(prior_df)[:, None, None, None]
-        psi = blocks.stacked(root, _learned_root(root, df, live) if learned else stated)
-    whitening = reference(psi, df)
+        stated = _learned_root(root, scatter, df, live) if learned else stated
+        psi_root, psi = blocks.stacked(root, stated), scatter + blocks.outer(stated.mT)
+    whitening = reference(psi_root, psi, df)
     rough = blocks.product(blocks.product(whitening, covariance), whitening.mT)
     white = blocks.product(root * inverse_sqrt(cells * rows)[:, None, None, None], whitening.mT)
     improper = jnp.zeros(groups, bool)
@@ -240,7 +283,9 @@ def _frame(
         whitening=whitening,
         df=df,
         covariance=with_gradient_of(rough, matmul(white.mT, white)),
-        pooled_whitening=reference(blocks.in_groups(psi, 1), df.sum(keepdims=True)),
+        pooled_whitening=reference(
+            blocks.in_groups(psi_root, 1), psi.sum(0, keepdims=True), df.sum(keepdims=True)
+        ),
         kind=kind_of(stats.kind).statistics,
     )
     bad = ~all_finite(posterior.df) | improper.any()

@@ -1,9 +1,12 @@
 """The sample sites of a set of Gaussians, in plain and in whitened coordinates.
 
 Both name the same quantities: what is a sample site in plain coordinates is a deterministic one in
-whitened coordinates, whose prior density joins a factor together with the Jacobian.
+whitened coordinates, whose prior density joins a factor together with the Jacobian. No constant is
+left out, since it would not be constant if the frame moved with latent rows.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +15,15 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array, lax
+from jax.scipy.special import gammaln
 from jaxtyping import Float
+from numpyro import handlers
 
-from gdajax._kernels.arithmetic import matmul
+from gdajax._kernels.arithmetic import nan_if
 from gdajax.mcmc import _blocks as blocks
 from gdajax.mcmc import priors
 from gdajax.mcmc._blocks import Blocks
-from gdajax.mcmc._frame import Frame, Wishart
+from gdajax.mcmc._frame import Frame, Wishart, without_dropped_columns
 
 
 class Gaussians(NamedTuple):
@@ -39,16 +44,41 @@ def _sample(name: str, distribution: priors.Distribution, shape: tuple[int, ...]
     return value
 
 
-def _score(name: str, distribution: priors.Distribution, value: Array) -> Array:
+def _score(name: str, distribution: priors.Distribution, value: Array, kept: Any = True) -> Array:
+    """The log-density, over the `kept` entries if they are independent."""
     numpyro.deterministic(f"raw_{name}", value)
-    log_density: Array = priors.spread_over(distribution, value.shape, name).log_prob(value)
-    return log_density
+    spread = priors.spread_over(distribution, value.shape, name)
+    if distribution.event_dim:
+        log_density: Array = spread.log_prob(value)
+        return log_density
+    return jnp.where(kept, distribution.expand(value.shape).log_prob(value), 0).sum()
 
 
-def _noise(name: str, shape: tuple[int, ...]) -> Array:
-    """A whitened coordinate. It is N(0, 1) only for a start; the factor takes that density out."""
-    value: Array = numpyro.sample(f"white_{name}", dist.Normal().expand(shape).to_event())
-    return value
+class _Whitened(dist.Independent):  # type: ignore[misc]
+    """A whitened coordinate. It is N(0, 1) only for a start; a factor takes that density out.
+
+    A single draw, as a forward run of the model makes, is therefore the prior's own.
+    """
+
+    pytree_aux_fields = ("from_prior",)
+
+    def __init__(self, shape: tuple[int, ...], from_prior: Callable[[], Array]) -> None:
+        self.from_prior = from_prior
+        super().__init__(dist.Normal().expand(shape), len(shape))
+
+    def sample(self, key: Array, sample_shape: tuple[int, ...] = ()) -> Any:
+        if sample_shape:
+            return super().sample(key, sample_shape)
+        with handlers.block(), handlers.seed(rng_seed=key):
+            return self.from_prior()
+
+
+def _noise(
+    name: str, shape: tuple[int, ...], from_prior: Callable[[], Array], used: Any = True
+) -> tuple[Array, Array]:
+    """A whitened coordinate, 0 where it is not `used`, and what takes its own density out."""
+    value = jnp.where(used, numpyro.sample(f"white_{name}", _Whitened(shape, from_prior)), 0)
+    return value, jnp.where(used, value**2 + math.log(math.tau), 0).sum() / 2
 
 
 def _scale_prior(frame: Frame, prior: priors.LKJ, groups: int) -> tuple[priors.Distribution, Array]:
@@ -100,19 +130,29 @@ def _sample_lkj(frame: Frame, prior: priors.LKJ, groups: int) -> Blocks:
     return scales * _sample("correlations", _correlation_prior(prior, size), shape)[:, None]
 
 
+def _lkj_volume(eta: Array, before: Array, after: Array) -> Array:
+    """Each column's term in the logarithm of LKJ's normalising constant."""
+    halves = gammaln(eta + after / 2) - gammaln(eta + (before + after) / 2)
+    return before * math.log(math.pi) / 2 + halves
+
+
 def _score_lkj(frame: Frame, prior: priors.LKJ, lower: Blocks) -> Array:
     size, (scale_prior, unit) = lower.shape[-1], _scale_prior(frame, prior, len(lower))
     scales = jnp.sqrt((lower**2).sum(-1))
-    total = _score("scales", scale_prior, scales.reshape(unit.shape) * unit)
+    kept = jnp.broadcast_to(frame.live[None], scales.shape).reshape(unit.shape)
+    total = _score("scales", scale_prior, scales.reshape(unit.shape) * unit, kept)
+    total += jnp.where(kept, jnp.log(unit), 0).sum()
     if size == 1:
         return total + jnp.log(scales).sum()
-    correlations = lower / scales[..., None]
-    total += _score("correlations", _correlation_prior(prior, size), correlations[:, 0])
+    correlations, given = lower / scales[..., None], _correlation_prior(prior, size)
+    total += _score("correlations", given, correlations[:, 0])
     # From (σ, R) to L to W. LKJ's exponents count later columns, and dropped ones must not count.
     before, after = blocks.ranks(frame.live, lower.dtype)
-    dropped_after = jnp.arange(size - 1, -1, -1, dtype=lower.dtype)[None, None] - after
+    later = jnp.arange(size - 1, -1, -1, dtype=lower.dtype)[None, None]
     logs, log_scales = jnp.log(blocks.diagonal(lower)), jnp.log(scales)
-    terms = (1 - dropped_after) * (logs - log_scales) - before * log_scales
+    terms = (1 - later + after) * (logs - log_scales) - before * log_scales
+    eta = jnp.reshape(getattr(given, "concentration", priors.LKJ_CONCENTRATION), (-1, 1, 1))
+    terms += _lkj_volume(eta, size - 1 - later, later) - _lkj_volume(eta, before, after)
     return total + (terms + (before + after + 1) * logs).sum()
 
 
@@ -152,11 +192,22 @@ def plain_gaussians(frame: Frame, prior: priors.AnyPrior) -> Gaussians:
     return Gaussians(means, whitening, logs, jnp.tril(change, -1), strength)
 
 
-def _white_triangle(name: str, frame: Frame, df: Array) -> tuple[Array, Blocks, Array]:
-    count, size = frame.live.shape
-    noise = blocks.lower_triangle(_noise(name, (len(df), count, size * (size + 1) // 2)), size)
-    logs, below, jacobian = blocks.bartlett(noise, df, frame.live)
-    return logs, below, jacobian + 0.5 * (blocks.restricted(noise, frame.live, 0) ** 2).sum()
+def _white_triangle(
+    name: str, frame: Frame, df: Array, reference: Blocks, from_prior: Callable[[], Blocks]
+) -> tuple[Array, Blocks, Array]:
+    """B, for W = B·`reference`, and the log-Jacobian. `from_prior` draws W's inverse."""
+    (count, size), live = frame.live.shape, frame.live
+
+    def whitened() -> Array:
+        triangle = blocks.inverse(blocks.product(reference, from_prior()))
+        unit = without_dropped_columns(frame).unit
+        return nan_if(jnp.isnan(unit).any(), blocks.bartlett_noise(triangle, df, live))
+
+    # An entry is used if its row and its column are kept.
+    pairs = blocks.packed(live[:, :, None] & live[:, None])[None]
+    noise, total = _noise(name, (len(df), count, size * (size + 1) // 2), whitened, pairs)
+    logs, below, jacobian = blocks.bartlett(blocks.lower_triangle(noise, size), df, live)
+    return logs, below, total + jacobian + blocks.product_jacobian(reference, live).sum()
 
 
 def _triangle(logs: Array, below: Blocks) -> Blocks:
@@ -165,13 +216,18 @@ def _triangle(logs: Array, below: Blocks) -> Blocks:
 
 def _white_hierarchy(frame: Frame, prior: priors.Hierarchical) -> tuple[Array, Wishart, Array]:
     """s, the prior of each Σ_k given s and Σ₀, and the log-density of the two."""
-    (strength_prior, typical), noise = _strength_prior(frame, prior), _noise("strength", ())
+    strength_prior, typical = _strength_prior(frame, prior)
+    noise, total = _noise(
+        "strength", (), lambda: jnp.log(_sample("strength", strength_prior, ()) / typical)
+    )
     strength = typical * jnp.exp(noise)
-    total = _score("strength", strength_prior, strength) + noise + noise**2 / 2
+    total += _score("strength", strength_prior, strength) + jnp.log(strength)
     # A class tells of Σ₀ no more than its own rows do, nor than the prior lets through.
     passed, seen = frame.cells * strength + 1 + frame.live.shape[1], frame.cells * frame.rows
     df = 2 + (passed * seen / (passed + seen)).sum(keepdims=True)
-    logs, below, jacobian = _white_triangle("centre", frame, df)
+    logs, below, jacobian = _white_triangle(
+        "centre", frame, df, frame.pooled_whitening, lambda: _sample_lkj(frame, prior.centre, 1)
+    )
     centre = blocks.inverse(blocks.product(_triangle(logs, below), frame.pooled_whitening))
     total += jacobian + _score_lkj(frame, prior.centre, centre)
     return strength, _about(frame, centre, strength), total
@@ -179,24 +235,40 @@ def _white_hierarchy(frame: Frame, prior: priors.Hierarchical) -> tuple[Array, W
 
 def _white_means(frame: Frame, prior: priors.AnyPrior, lower: Blocks) -> tuple[Array, Array]:
     """μ = m + L·z/√κ, or for a class that its prior must hold, a multiple of z."""
-    noise = jnp.where(frame.support.kept[None], _noise("means", frame.means.shape), 0)
-    strength = frame.counts + frame.prior_mean_strength
+    kept, strength = frame.support.kept[None], frame.counts + frame.prior_mean_strength
     follows = frame.counts >= 1 if isinstance(prior, priors.Prior) else strength > 0
     strength = jnp.where(follows, strength, 1)[:, None]
     pull = frame.prior_mean_strength[:, None] / strength * (frame.prior_means - frame.means)
-    steps = blocks.apply(lower, noise) * lax.rsqrt(strength)
-    means = frame.means + pull + jnp.where(follows[:, None], steps, frame.reach[None] * noise)
-    followers = follows.reshape(len(lower), -1).sum(1, dtype=lower.dtype)
-    jacobian = frame.cells * (followers * jnp.log(blocks.diagonal(lower)).sum((1, 2))).sum()
+    widths = jnp.where(follows[:, None], lax.rsqrt(strength), frame.reach[None])
     mean_prior, shift, unit = _mean_prior(frame, prior, lower)
-    log_density = _score("means", mean_prior, shift + unit * means)
-    return means, log_density + jacobian + (noise**2).sum() / 2
+
+    def whitened() -> Array:
+        gaps = (_sample("means", mean_prior, pull.shape) - shift) / unit - frame.means - pull
+        return jnp.where(follows[:, None], blocks.apply(blocks.inverse(lower), gaps), gaps) / widths
+
+    noise, total = _noise("means", pull.shape, whitened, kept)
+    steps = jnp.where(follows[:, None], blocks.apply(lower, noise), noise)
+    means = frame.means + pull + widths * steps
+    followers = follows.reshape(len(lower), -1).sum(1, dtype=lower.dtype)
+    total += frame.cells * (followers * jnp.log(blocks.diagonal(lower)).sum((1, 2))).sum()
+    total += jnp.where(kept, jnp.log(widths * unit), 0).sum()
+    if mean_prior.event_dim and not isinstance(prior, priors.Prior):
+        # That density has a factor for each dropped column too.
+        dropped = len(frame.unit) - frame.support.size
+        total += dropped * jnp.log(math.tau / frame.prior_mean_strength).sum() / 2
+    return means, total + _score("means", mean_prior, shift + unit * means, kept)
 
 
 def whitened_gaussians(frame: Frame, prior: priors.AnyPrior) -> Gaussians:
     """Sample coordinates in which a conjugate posterior would be nearly standard normal."""
     own = prior.covariances if isinstance(prior, priors.Prior) else None
     strength, wishart = None, frame.prior_covariances
+
+    def from_prior() -> Blocks:
+        if isinstance(own, priors.LKJ):
+            return _sample_lkj(frame, own, len(frame.df))
+        return _sample_wishart(frame, wishart)
+
     if isinstance(own, priors.Hierarchical):
         # The reference follows s and Σ₀, which leaves no funnel as the classes draw together.
         strength, wishart, total = _white_hierarchy(frame, own)
@@ -206,12 +278,14 @@ def whitened_gaussians(frame: Frame, prior: priors.AnyPrior) -> Gaussians:
         psi = (wishart.df / df)[:, None, None, None] * psi
         psi += (seen / df)[:, None, None, None] * frame.covariance
         step = blocks.whitening(blocks.restricted(psi, frame.live, 1))
-        logs, below, jacobian = _white_triangle("covariances", frame, df)
+        reference = blocks.product(step, frame.whitening)
+        logs, below, jacobian = _white_triangle("covariances", frame, df, reference, from_prior)
         below = jnp.tril(blocks.product(_triangle(logs, below), step), -1)
         logs += jnp.log(blocks.diagonal(step))
-        total += jacobian + blocks.product_jacobian(step, frame.live).sum()
+        total += jacobian
     else:
-        logs, below, total = _white_triangle("covariances", frame, frame.df)
+        arguments = frame, frame.df, frame.whitening, from_prior
+        logs, below, total = _white_triangle("covariances", *arguments)
     whitening = blocks.product(_triangle(logs, below), frame.whitening)
     lower = blocks.inverse(whitening)
     if isinstance(own, priors.LKJ):
@@ -235,29 +309,46 @@ def log_likelihood(frame: Frame, drawn: Gaussians) -> Array:
     return frame.cells * (frame.rows * terms).sum() - (frame.counts[:, None] * gaps**2).sum() / 2
 
 
+def reference_likelihood(frame: Frame) -> Array:
+    """What `log_likelihood` leaves out."""
+    terms = jnp.log(blocks.diagonal(frame.whitening)) - blocks.diagonal(frame.covariance) / 2
+    total = frame.cells * (frame.rows * terms.sum((1, 2))).sum()
+    return total + frame.counts.sum() * frame.log_unit()
+
+
+def reference_shares(counts: Array) -> Array:
+    """The probabilities `(..., K)` from which `shares` measures its likelihood."""
+    return (counts + 1) / (counts + 1).sum(-1, keepdims=True)
+
+
 def shares(
     name: str, prior: priors.Distribution, counts: Array, whiten: bool
 ) -> tuple[Array, Array]:
     """Probabilities in the shape of `counts`, `(..., K)`, and the log-likelihood of those counts.
 
-    That is measured from its value at (counts + 1)/(n + K), as the Gaussians' is.
+    That is measured from its value at `reference_shares`, as the Gaussians' is.
     """
-    size = counts.shape[-1]
+    size, centre = counts.shape[-1], reference_shares(counts)
     if size == 1:
         return jnp.ones_like(counts), jnp.zeros(())
-    centre = (counts + 1) / (counts + 1).sum(-1, keepdims=True)
     if whiten:
-        # A reflection gives the K − 1 directions that keep the sum as it is, to first order.
-        noise = _noise(name, (*counts.shape[:-1], size - 1))
+        first = np.eye(1, size).reshape(*[1] * (counts.ndim - 1), size)
+        normal = jnp.sqrt(centre) + jnp.asarray(first, counts.dtype)
+
+        def reflected(vectors: Array) -> Array:
+            """It gives the K − 1 directions that keep the sum as it is, to first order."""
+            return vectors - (vectors * normal).sum(-1, keepdims=True) / normal[..., :1] * normal
+
+        def whitened() -> Array:
+            logs = jnp.log(_sample(name, prior, counts.shape) / centre)
+            return reflected(logs * jnp.sqrt(counts + 1))[..., 1:]
+
+        noise, density = _noise(name, (*counts.shape[:-1], size - 1), whitened)
         padded = jnp.concatenate([jnp.zeros_like(noise[..., :1]), noise], -1)
-        normal = jnp.sqrt(centre) + jnp.asarray(
-            np.eye(1, size).reshape(*[1] * (counts.ndim - 1), size), counts.dtype
-        )
-        along = matmul(padded[..., None, :], normal[..., None])[..., 0] / normal[..., :1]
-        logs = (padded - along * normal) * lax.rsqrt(counts + 1)
+        logs = reflected(padded) * lax.rsqrt(counts + 1)
         value = jax.nn.softmax(jnp.log(centre) + logs)
-        density = _score(name, prior, value) + jnp.log(value).sum() + (noise**2).sum() / 2
-        numpyro.factor(f"{name}_prior", density)
+        density += (jnp.log((counts + 1).sum(-1)).sum() - jnp.log1p(counts).sum()) / 2
+        numpyro.factor(f"{name}_prior", density + _score(name, prior, value) + jnp.log(value).sum())
     else:
         value = _sample(name, prior, counts.shape)
         logs = jnp.log(value / centre)

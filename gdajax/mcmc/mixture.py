@@ -20,13 +20,18 @@ from gdajax._kernels.arithmetic import divide, log, nan_if
 from gdajax._kernels.blocks import block_rows, class_totals, in_blocks
 from gdajax._kernels.components import Metric, component_distances
 from gdajax.bayes.families import family_of
+from gdajax.bayes.priors import MIXING_CONCENTRATION
+from gdajax.bayes.read_outs import watched
 from gdajax.em.fitting import component_places
+from gdajax.em.grain import grain, steps_of
 from gdajax.fitting.stats import summarize_rows
+from gdajax.kinds import structure_of
 from gdajax.mcmc import _blocks as blocks
 from gdajax.mcmc import _sites as sites
 from gdajax.mcmc import models
 from gdajax.mcmc._blocks import Blocks
-from gdajax.mcmc._frame import Frame, frame_of
+from gdajax.mcmc._composing import add_reference, at_once, record, refuse_moving_prior
+from gdajax.mcmc._frame import Frame, as_blocks, frame_of
 from gdajax.mcmc.priors import (
     AnyPrior,
     Distribution,
@@ -36,13 +41,9 @@ from gdajax.mcmc.priors import (
     is_distribution,
     sampled_part,
 )
-from gdajax.mcmc.read_outs import invariants
-from gdajax.models import Mixture, Sharing, check_model
+from gdajax.models import Mixture, Params, Sharing, check_model
 from gdajax.scoring.evaluation import query_rows
 from gdajax.scoring.scores import responsibilities
-
-# A flatter Dirichlet lets components empty, and an empty one is a funnel for the sampler.
-MIXING_CONCENTRATION = 4.0
 
 
 class Layout(NamedTuple):
@@ -136,6 +137,24 @@ def _observations(chunk: Chunk, frame: Frame, layout: Layout) -> Observations:
     return replace(seen, baseline=baseline)
 
 
+@jit_with(3)
+def _grain(chunk: Chunk, start: Mixture, frame: Frame, layout: Layout) -> Blocks:
+    """`MixtureClassifier.grain`."""
+    steps, spreads = steps_of(chunk, frame.origin), watched(start)["class_scales"] ** 2
+    variances = grain(steps, spreads, layout.places, layout.shared is True).astype(frame.unit.dtype)
+    if not layout.shared:
+        variances = jnp.repeat(variances, np.array(layout.sizes), 0)
+    rounding = structure_of(frame.kind).from_variances(variances)
+    return blocks.restricted(as_blocks(rounding, frame.unit), frame.live, 0)
+
+
+def _widened(whitening: Blocks, grain: Blocks) -> Blocks:
+    """The W of Σ + grain, from that of Σ."""
+    added = blocks.product(blocks.product(whitening, grain), whitening.mT)
+    identity = blocks.from_diagonal(jnp.ones_like(added[..., 0]))
+    return blocks.product(blocks.whitening(identity + added), whitening)
+
+
 def check_mixture_priors(
     prior: Prior | None, class_prior: Any, mixing_prior: Any, layout: Layout
 ) -> AnyPrior:
@@ -170,6 +189,8 @@ class MixtureClassifier:
 
     frame: Frame
     seen: Observations
+    grain: Blocks | None
+    """The variances that rounding gives the rows. Each covariance is a sampled one plus these."""
     prior: AnyPrior
     class_prior: Any
     mixing_prior: Any
@@ -204,7 +225,11 @@ class MixtureClassifier:
             _observations(chunk, frame, layout),
             models.check_shares(class_prior, len(sizes)),
         )
-        return cls(frame, seen, sampled_part(checked), known, mixing_prior, layout, whiten)
+        rounding = _grain(chunk, start, frame, layout)
+        rounding = None if on_host(rounding) and not np.any(rounding) else rounding
+        return cls(
+            frame, seen, rounding, sampled_part(checked), known, mixing_prior, layout, whiten
+        )
 
     def _mixing(self) -> Float[Array, "k m"]:
         """Sample the weights, at one site for all the classes of each size."""
@@ -221,6 +246,8 @@ class MixtureClassifier:
     def __call__(self) -> Mixture:
         frame, seen, layout, counts = self.frame, self.seen, self.layout, self.seen.class_counts
         drawn, mixing = models.gaussians(frame, self.prior, self.whiten), self._mixing()
+        if self.grain is not None:
+            drawn = drawn._replace(whitening=_widened(drawn.whitening, self.grain))
         shares, labels = models.class_shares(
             self.class_prior, jnp.ones_like(counts), counts, self.whiten
         )
@@ -235,16 +262,23 @@ class MixtureClassifier:
         bad = jnp.isnan(components.class_prior).any()
         return Mixture(components, *nan_if(bad, (mixing, shares)), layout.shared)
 
-    def watched(self, model: Mixture, log_likelihood: Array) -> dict[str, Array]:
-        """Quantities that do not change when components swap numbers."""
-        probes = self.frame.offsets(self.layout.by_place(self.frame.means))
-        scores = model.scorer(relative=False)(probes)
-        own = scores.reshape(*model.mixing.shape, -1).diagonal(0, 0, 2).T
-        return invariants(model, centred=True) | {
-            "class_prior": model.class_prior,
-            "log_densities": own,
-            "log_likelihood": log_likelihood,
-        }
+    def reference_likelihood(self) -> Array:
+        """What the model leaves out of the likelihood."""
+        seen = self.seen
+        rows = (
+            seen.weights * seen.baseline
+        ).sum() + seen.class_counts.sum() * self.frame.log_unit()
+        return rows + models.reference_of_labels(self.class_prior, seen.class_counts)
+
+    def without_rows(self) -> Self:
+        """The same prior, with one block of the rows."""
+        names = "x", "weights", "classes", "baseline"
+        return replace(
+            self, seen=replace(self.seen, **{n: getattr(self.seen, n)[:1] for n in names})
+        )
+
+    def probes(self) -> Array:
+        return self.frame.offsets(self.layout.by_place(self.frame.means))
 
 
 def mixture_model(
@@ -266,7 +300,7 @@ def mixture_model(
     and three that label switching leaves alone: `class_means`, `class_scales` and `sorted_mixing`.
 
     Args:
-        x: rows `(n, d)`. They are data, not latent: a term that depends on them alone is left out.
+        x: rows `(n, d)`. They may be latent, if the prior leaves no default to scale from them.
         y: labels `(n,)` in 0..K−1.
         start: from `fit_mixture`. It sets the kind and the sharing, and its components' pooled
             standard deviations are the units of the default priors.
@@ -286,11 +320,15 @@ def mixture_model(
         (1, 2, 1)
     """
     check_model(start, Mixture)
-    with models.at_once(x, y, start, weights, conjugate_part(prior)):
+    check_model(start.components, Params)
+    refuse_moving_prior(prior, x, start, weights)
+    with at_once(x, y, start, weights, conjugate_part(prior)):
         ordered = query_rows(start, x)
         rows, sizes = labelled_rows(ordered, y, weights, start.num_classes, num_components)
         rows = replace(rows, names=start.origin.names)
         problem = MixtureClassifier.of(rows, start, sizes, prior, class_prior, mixing_prior, whiten)
+        reference = problem.reference_likelihood()
+    add_reference(reference)
     model = problem()
-    models.record(model)
+    record(model)
     return model

@@ -1,35 +1,28 @@
 """The NumPyro model of a Gaussian classifier."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
 
-from gdajax._base.arrays import Data, on_host
+from gdajax._base.arrays import Data
 from gdajax._base.checks import check_class_prior, check_flag
-from gdajax._base.programs import is_traced
 from gdajax._base.pytree import pytree, static
 from gdajax._base.rows import Rows
 from gdajax._kernels.arithmetic import divide, nan_if
 from gdajax.fitting.stats import Stats
+from gdajax.kinds import kind_and_sharing
 from gdajax.mcmc import _sites as sites
 from gdajax.mcmc import priors
-from gdajax.mcmc._frame import Frame, frame_of
-from gdajax.mcmc.read_outs import read_outs
+from gdajax.mcmc._composing import add_reference, at_once, record, refuse_moving_prior
+from gdajax.mcmc._frame import Frame, frame_of, frame_without_rows, without_dropped_columns
 from gdajax.models import Params, normalise_prior
-
-
-def at_once(*arguments: Any) -> Any:
-    """A context that keeps work on concrete arguments out of the sampler's compiled loop."""
-    return contextlib.nullcontext() if is_traced(arguments) else jax.ensure_compile_time_eval()
 
 
 def choose_coordinates(
@@ -39,16 +32,7 @@ def choose_coordinates(
     whiten = priors.is_unbounded(prior) if whiten is None else check_flag(whiten, "whiten")
     if whiten and not priors.is_unbounded(prior):
         raise ValueError("A prior with a bounded support needs whiten=False.")
-    if whiten:
-        return frame, True
-    if not on_host(frame.support.mask):
-        return replace(frame, unit=nan_if(~frame.support.kept.all(), frame.unit)), False
-    if (dropped := np.flatnonzero(np.asarray(frame.support.mask) < 0.5)).size:
-        raise ValueError(
-            f"Columns {dropped.tolist()} are constant or combinations of others, which only the "
-            "whitened model can drop. Remove them, or use whiten=True with unbounded priors."
-        )
-    return frame, False
+    return frame if whiten else without_dropped_columns(frame), whiten
 
 
 def check_shares(class_prior: Data | priors.Distribution | None, num_classes: int) -> Any:
@@ -64,6 +48,14 @@ def class_shares(given: Any, default: Array, counts: Array, whiten: bool) -> tup
         prior = dist.Dirichlet(default) if given is None else given
         return sites.shares("class_prior", prior, counts, whiten)
     return normalise_prior(given, jnp.ones_like(counts, bool), counts.dtype), jnp.zeros(())
+
+
+def reference_of_labels(given: Any, counts: Array) -> Array:
+    """What `class_shares` leaves out. A class that is known to have probability 0 adds nothing."""
+    shares = sites.reference_shares(counts)
+    if given is not None and not priors.is_distribution(given):
+        shares = class_shares(given, counts, counts, False)[0]
+    return (counts * jnp.log(jnp.where(shares == 0, 1, shares))).sum()
 
 
 def gaussians(frame: Frame, prior: priors.AnyPrior, whiten: bool) -> sites.Gaussians:
@@ -113,26 +105,47 @@ class Classifier:
         shares = check_shares(class_prior, len(frame.counts))
         return cls(frame, priors.sampled_part(prior), shares, stats.shared, whiten)
 
-    def __call__(self) -> Params:
+    @classmethod
+    def of_prior(
+        cls, prior: priors.AnyPrior | None, class_prior: Any, whiten: bool, **shape: Any
+    ) -> Self:
+        """With no rows. `shape` is as `bayes.from_prior` has it."""
+        if priors.scales_from_rows(prior) or whiten:
+            raise ValueError(
+                "Without the Stats `like`, nothing can scale a default prior or whiten. Pass them, "
+                "or give the prior its own means and scales and leave whiten=False."
+            )
+        shared = kind_and_sharing(shape.get("covariance", "full"), shape.get("shared", False))[1]
+        prior = priors.check_prior(prior, shared, class_prior=class_prior)
+        frame = frame_without_rows(prior, **shape)
+        shares = check_shares(class_prior, len(frame.counts))
+        return cls(frame, priors.sampled_part(prior), shares, shared, False)
+
+    def draw(self) -> tuple[Params, Array]:
+        """Sample the parameters, and give their log-likelihood less the reference's."""
         frame = self.frame
         drawn = gaussians(frame, self.prior, self.whiten)
         shares, labels = class_shares(
             self.class_prior, frame.concentration, frame.counts, self.whiten
         )
-        numpyro.factor("likelihood", sites.log_likelihood(frame, drawn) + labels)
-        return as_params(frame, drawn, shares, frame.rows, self.shared)
+        params = as_params(frame, drawn, shares, frame.rows, self.shared)
+        return params, sites.log_likelihood(frame, drawn) + labels
 
-    def watched(self, params: Params, _: Array) -> dict[str, Array]:
-        """The quantities whose convergence is checked."""
-        groups, size = len(self.frame.df), self.frame.live.shape[1]
-        watched: dict[str, Array] = read_outs(params) | {"means": params.offsets}
-        watched["scales"] = watched["scales"][:groups, : self.frame.live.size]
-        correlations = watched.pop("correlations", None)
-        if correlations is not None and size > 1:
-            rows, columns = np.tril_indices(size, -1)
-            kept = params.kept_features[rows] & params.kept_features[columns]
-            watched["correlations"] = jnp.where(kept[None], correlations[:groups, rows, columns], 0)
-        return watched
+    def __call__(self) -> Params:
+        params, log_likelihood = self.draw()
+        numpyro.factor("likelihood", log_likelihood)
+        return params
+
+    def reference_likelihood(self) -> Array:
+        """What `draw` leaves out of the likelihood."""
+        labels = reference_of_labels(self.class_prior, self.frame.counts)
+        return sites.reference_likelihood(self.frame) + labels
+
+    def without_rows(self) -> Self:
+        return self
+
+    def probes(self) -> None:
+        return None
 
 
 def gaussian_model(
@@ -146,16 +159,15 @@ def gaussian_model(
 
     Use it with `MCMC`, `SVI` or `Predictive`, or call it in a larger model. It records `means`,
     `scales`, `class_prior`, and for the full kinds `correlations`, in the units of the data. The
-    likelihood reads `stats` alone, so a gradient costs the same for any number of rows. It leaves
-    out a term that depends only on `stats`, which must therefore be data, not latent.
+    likelihood reads `stats` alone, so a gradient costs the same for any number of rows. They may
+    depend on latent quantities, if the prior leaves no default to be scaled from them.
 
     Args:
         stats: from `summarize`. Weights are counts.
         prior: an `mcmc.Prior`, or a conjugate `bayes.Prior`.
         class_prior: known probabilities `(K,)`, or a distribution; by default a flat Dirichlet.
         whiten: sample in coordinates in which the posterior is nearly standard normal. It is the
-            same posterior, and NUTS and SVI do far better there, but only the plain model's sites
-            can be drawn from the prior.
+            same posterior, and NUTS and SVI do far better there.
 
     Example:
         >>> import gdajax as gda
@@ -163,17 +175,59 @@ def gaussian_model(
         >>> jax.eval_shape(lambda: handlers.seed(gaussian_model, 0)(stats))
         Params(2 classes, 1 features, covariance='full', shared=False, float32)
     """
+    refuse_moving_prior(prior, stats)
     with at_once(stats, priors.conjugate_part(prior)):
         classifier = Classifier.of(stats, prior, class_prior, whiten)
+        reference = classifier.reference_likelihood()
+    add_reference(reference)
     params = classifier()
     record(params)
     return params
 
 
-def record(model: Any) -> None:
-    """Make a model's read-outs deterministic sites."""
-    for name, value in read_outs(model).items():
-        numpyro.deterministic(name, value)
+def prior_model(
+    like: Stats | None = None,
+    *,
+    prior: priors.AnyPrior | None = None,
+    class_prior: Data | priors.Distribution | None = None,
+    whiten: bool = False,
+    **shape: Any,
+) -> Params:
+    """`gaussian_model` without its likelihood, for a model in which you write your own.
+
+    Args:
+        like: statistics of fixed rows that resemble yours. They set the kind, scale the default
+            prior and, with `whiten`, the coordinates. They add no evidence.
+        prior: an `mcmc.Prior`, or a conjugate `bayes.Prior`. Without `like`, state it in full.
+        class_prior: known probabilities `(K,)`, or a distribution; by default a flat Dirichlet.
+        whiten: sample in coordinates in which the posterior of `like` would be standard normal.
+        **shape: in place of `like`, `num_classes` and `num_features`, and perhaps `covariance`
+            and `shared`.
+
+    Returns:
+        The draw. `gdajax.log_joint` and the other scoring functions take it.
+
+    Example:
+        >>> import gdajax as gda
+        >>> def model(x):
+        ...     prior = gda.mcmc.Prior(dist.Normal(0.0, 5.0), gda.mcmc.LKJ(dist.HalfNormal(2.0)))
+        ...     params = prior_model(prior=prior, num_classes=2, num_features=1)
+        ...     numpyro.factor("unlabelled", gda.log_density(params, x).sum())
+        ...     return params
+        >>> jax.eval_shape(lambda: handlers.seed(model, 0)([[-2.0], [2.0]]))
+        Params(2 classes, 1 features, covariance='full', shared=False, float32)
+    """
+    if (like is None) != bool(shape):
+        raise TypeError("Pass either the Stats `like`, or num_classes and num_features.")
+    refuse_moving_prior(prior, like)
+    with at_once(like, priors.conjugate_part(prior)):
+        if like is None:
+            classifier = Classifier.of_prior(prior, class_prior, whiten, **shape)
+        else:
+            classifier = Classifier.of(like, prior, class_prior, whiten)
+    params = classifier.draw()[0]
+    record(params)
+    return params
 
 
 def replay[T](model: Callable[[], T], samples: Mapping[str, Array], *, batch_ndims: int = 1) -> T:

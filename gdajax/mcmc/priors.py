@@ -80,6 +80,14 @@ def conjugate_part(prior: AnyPrior | None) -> bayes.Prior:
     return bayes.Prior()
 
 
+def scales_from_rows(prior: AnyPrior | None) -> bool:
+    """Whether any default that depends on the data is left in the prior."""
+    if not isinstance(prior, Prior):
+        return bayes.priors.scales_from_rows(conjugate_part(prior))
+    own = getattr(prior.covariances, "centre", prior.covariances)
+    return prior.means is None or getattr(own, "scales", getattr(own, "scale", None)) is None
+
+
 def sampled_part(prior: AnyPrior) -> AnyPrior:
     """The prior without those numbers, which may be lists or dataframes that `jit` refuses."""
     if isinstance(prior, bayes.Prior):

@@ -9,13 +9,15 @@ from jax import Array
 from gdajax._base.arrays import Data
 from gdajax._base.checks import check_flag
 from gdajax._base.rows import Rows
+from gdajax.bayes.chains import Schedule
 from gdajax.bayes.families import family_of
+from gdajax.bayes.priors import MIXING_CONCENTRATION
 from gdajax.em import CollapseWarning, ConvergenceWarning, fit_mixture
 from gdajax.fitting.diagnosis import FallbackWarning, FewRowsWarning
 from gdajax.fitting.stats import Stats, summarize_rows
 from gdajax.kinds import KindLike, kind_and_sharing
 from gdajax.mcmc import mixture
-from gdajax.mcmc._chains import Settings, check_options, run
+from gdajax.mcmc._chains import Settings, run
 from gdajax.mcmc.diagnostics import Info
 from gdajax.mcmc.models import Classifier
 from gdajax.mcmc.priors import AnyPrior, Distribution, Prior
@@ -76,8 +78,8 @@ def sample(
         >>> draws
         Params(2 classes, 1 features, covariance='full', shared=False, float32, batch=(4, 1000))
     """
-    settings = Settings.of(num_warmup, num_draws, num_chains, max_tree_depth)
-    check_options(target_accept_prob, progress_bar)
+    schedule = Schedule.of(num_warmup, num_draws, num_chains, progress_bar)
+    settings = Settings.of(schedule, max_tree_depth, target_accept_prob)
     shared = None if shared is None else check_flag(shared, "shared")
     if (named := kind_and_sharing(covariance, bool(shared)))[0] != covariance:
         covariance, shared = named
@@ -95,7 +97,7 @@ def sample(
         rows = Rows.of(x, y, weights, num_classes)
         stats = summarize_rows(rows, covariance, bool(shared))
         problem = Classifier.of(stats, prior, class_prior, whiten, rows)
-    return run(key, problem, settings, target_accept_prob, progress_bar, stats.offsets.dtype)
+    return run(key, problem, prior, settings, target_accept_prob, progress_bar, stats.offsets.dtype)
 
 
 def sample_mixture(
@@ -109,7 +111,7 @@ def sample_mixture(
     covariance: KindLike = "full",
     shared: Sharing = False,
     class_prior: Data | Distribution | None = None,
-    mixing_prior: Data | Distribution = mixture.MIXING_CONCENTRATION,
+    mixing_prior: Data | Distribution = MIXING_CONCENTRATION,
     weights: Data | None = None,
     init: Mixture | Data | None = None,
     num_warmup: int = 500,
@@ -137,8 +139,8 @@ def sample_mixture(
     Returns:
         A `Mixture` with leading axes (chain, draw), and the diagnostics.
     """
-    settings = Settings.of(num_warmup, num_draws, num_chains, max_tree_depth)
-    check_options(target_accept_prob, progress_bar)
+    schedule = Schedule.of(num_warmup, num_draws, num_chains, progress_bar)
+    settings = Settings.of(schedule, max_tree_depth, target_accept_prob)
     family_of(covariance)
     rows, sizes = mixture.labelled_rows(x, y, weights, num_classes, num_components)
     mixture.check_mixture_priors(prior, class_prior, mixing_prior, mixture.Layout(sizes, shared))
@@ -161,4 +163,4 @@ def sample_mixture(
     problem = mixture.MixtureClassifier.of(
         rows, start, sizes, prior, class_prior, mixing_prior, whiten
     )
-    return run(chain_key, problem, settings, target_accept_prob, progress_bar, rows.dtype)
+    return run(chain_key, problem, prior, settings, target_accept_prob, progress_bar, rows.dtype)

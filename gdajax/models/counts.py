@@ -81,14 +81,18 @@ def _base_parameters(model: Calibrated) -> Array:
 @num_parameters.register(Student)
 @jit
 def _student_parameters(model: Student) -> Array:
-    free = model.present & jnp.isfinite(model.df)
-    return _gaussian_parameters(model.params) + (free.any(-1) if model.shared else free.sum(-1))
+    return _gaussian_parameters(model.params) + _free_df(model.present, model.df, model.shared)
+
+
+def _free_df(present: Array, df: Array, shared: bool) -> Array:
+    free = present & jnp.isfinite(df)
+    return free.any(-1) if shared else free.sum(-1)
 
 
 def class_parameters(model: Mixture, kind: KindLike) -> Any:
     """Each class's weights, means and covariances of that kind `(K,)`, if they share nothing."""
     counts: Any = (np.asarray(model.mixing) > 0).sum(-1)
-    width = np.asarray(model.components.factor.support.mask, float).sum()
+    width = np.asarray(model.component_params.factor.support.mask, float).sum()
     covariances = np.minimum(counts, 1) if model.shared else counts
     return counts * (1 + width) + np.asarray(kind_of(kind).num_parameters(width, covariances))
 
@@ -99,4 +103,8 @@ def _mixture_parameters(model: Mixture) -> Array:
     count, width = model.num_components.sum(-1), _wide(model.components.kept_features.sum(-1))
     tied = model.present if model.shared == "class" else jnp.ones_like(count)[..., None]
     distinct = _wide(tied if model.shared else model.num_components)
-    return count - 1 + count * width + kind_of(model.kind).total_parameters(width, distinct)
+    total = count - 1 + count * width + kind_of(model.kind).total_parameters(width, distinct)
+    if isinstance(model.components, Student):
+        df = model.components.df.reshape(model.mixing.shape)[..., 0]
+        total += _free_df(model.present, df, model.shared is True)
+    return total

@@ -18,6 +18,7 @@ from gdajax._kernels.distances import Scorer
 from gdajax.kinds import KindLike
 from gdajax.models.base import Model, check_model, describe, normalise_prior
 from gdajax.models.gaussian import Params
+from gdajax.models.student import Student
 
 type Sharing = bool | Literal["class"]
 """A covariance for each component (False), for each class (`"class"`), or one for all (True)."""
@@ -31,8 +32,9 @@ class Mixture(Model):
     unused ones have weight 0. The read-outs also work with leading batch axes.
     """
 
-    components: Params
-    """The K·M Gaussians; component m of class k is number k·M + m. Their own prior is not read."""
+    components: Params | Student
+    """The K·M Gaussians; component m of class k is number k·M + m. Their own prior is not read.
+    From `bayes.gibbs` with `df=`, they are t densities."""
     mixing: Float[Array, "*batch k m"]
     """The weights w_km. They sum to 1 in each class, or to 0 in a class that had no rows."""
     class_prior: Float[Array, "*batch k"]
@@ -82,6 +84,17 @@ class Mixture(Model):
         """The structure of the covariances."""
         return self.components.kind
 
+    @property
+    def component_params(self) -> Params:
+        """The components as Gaussians: for t densities, their centres and scale matrices."""
+        return self.components.params if isinstance(self.components, Student) else self.components
+
+    def with_component_params(self, params: Params) -> Self:
+        """The same mixture, with these as its `component_params`."""
+        own = self.components
+        parts = replace(own, params=params) if isinstance(own, Student) else params
+        return replace(self, components=parts)
+
     def _by_class(self, values: Array) -> Array:
         return values.reshape(*self.mixing.shape, *values.shape[self.mixing.ndim - 1 :])
 
@@ -103,12 +116,12 @@ class Mixture(Model):
     @property
     def shrinkage(self) -> Float[Array, "*batch k m"]:
         """The regularizer's intensity; 0 without one."""
-        return self._by_class(self.components.shrinkage)
+        return self._by_class(self.component_params.shrinkage)
 
     @property
     def fallback(self) -> Float[Array, "*batch k m"]:
         """The share of each covariance that was replaced because a whole class was singular."""
-        return self._by_class(self.components.fallback)
+        return self._by_class(self.component_params.fallback)
 
     @property
     def num_components(self) -> Int[Array, "*batch k"]:
@@ -146,5 +159,7 @@ class Mixture(Model):
         if len(shape) < 2:
             return "Mixture()"
         means = jax.ShapeDtypeStruct((*shape[:-1], self.num_features), self.mixing.dtype)
-        details = f"{shape[-1]} components", f"covariance={self.kind!r}", f"shared={self.shared!r}"
+        details = [f"{shape[-1]} components", f"covariance={self.kind!r}"]
+        details.append(f"shared={self.shared!r}")
+        details += ["Student t"] * isinstance(self.components, Student)
         return describe("Mixture", means, *details)

@@ -46,7 +46,7 @@ def _parts(model: Model) -> tuple[Params, Any, Any, Any]:
     if isinstance(model, Params):
         return model, whole, np.inf, 1.0
     if isinstance(model, Mixture):
-        return model.components, model.mixing, np.inf, 1.0
+        return model.component_params, model.mixing, getattr(model.components, "df", np.inf), 1.0
     if isinstance(model, Student):
         return model.params, whole, model.df, 1.0
     if isinstance(model, Posterior):

@@ -47,7 +47,7 @@ def _centres(model: Shared) -> Params:
 @jit
 def _weighted_components(model: Mixture) -> Params:
     shares = model.class_prior[:, None] * model.mixing
-    return replace(model.components, class_prior=shares.ravel())
+    return replace(model.component_params, class_prior=shares.ravel())
 
 
 def _rank(params: Params, rank: int | None) -> int:
@@ -132,7 +132,7 @@ def reduce_rank(params: Shared, rank: int) -> Any:
     reduced = _reduce_rank(centres, _rank(centres, rank))
     if isinstance(member, Student):
         return replace(member, params=reduced)
-    return replace(member, components=reduced) if isinstance(member, Mixture) else reduced
+    return member.with_component_params(reduced) if isinstance(member, Mixture) else reduced
 
 
 @jit_with(1)

@@ -25,7 +25,8 @@ from gdajax.scoring.evaluation import query_rows
 
 def _gaussians(model: Any) -> Params:
     """The locations and scale matrices. A t density has the conditional mean of their Gaussian."""
-    params = model.components if isinstance(model, Mixture) else getattr(model, "params", model)
+    model = model.components if isinstance(model, Mixture) else model
+    params = getattr(model, "params", model)
     check_model(params, Params)
     assert isinstance(params, Params)
     return params

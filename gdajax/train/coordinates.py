@@ -24,13 +24,13 @@ type Free = dict[str, Any]
 
 def gaussians_of(model: Params | Mixture) -> Params:
     """The model itself, or a mixture's components."""
-    return model.components if isinstance(model, Mixture) else model
+    return model.component_params if isinstance(model, Mixture) else model
 
 
 def with_gaussians[M: (Params, Mixture)](model: M, **changes: Any) -> M:
     """The model with some fields of `gaussians_of(model)` changed."""
     if isinstance(model, Mixture):
-        changes = {"components": replace(model.components, **changes)}
+        changes = {"components": replace(model.component_params, **changes)}
     return replace(model, **changes)
 
 
@@ -106,6 +106,8 @@ def trainable(model: Any) -> Any:
     check_model(model)
     if not isinstance(model, Params | Mixture):
         raise TypeError(f"Only a Params or a Mixture can be trained, not a {type(model).__name__}.")
+    if isinstance(model, Mixture):
+        check_model(model.components, Params)
     kind_of(model.kind, "train")
     return model
 

@@ -13,7 +13,7 @@ from scipy import special, stats
 import gdajax as gda
 from experiments.data import base_data
 from gdajax import bayes, mcmc
-from gdajax.mcmc.diagnostics import convergence
+from gdajax.bayes.diagnostics import convergence
 from tests.support import close, gaussian_log_joint
 
 KEY = jax.random.key(0)

@@ -31,6 +31,7 @@ MODULES = [
     "em",
     "robust",
     "bayes",
+    "gibbs",
     "accuracy",
     "probabilities",
 ]

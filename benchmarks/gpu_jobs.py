@@ -23,6 +23,11 @@ def best(x, y):
     return gda.metrics.error_rate(gda.log_posterior(gda.select.best(x, y)[0], x), y)
 
 
+def gibbs(x, y):
+    options = {"df": 5, "num_warmup": 50, "num_draws": 50, "progress_bar": False}
+    return gda.bayes.gibbs(jax.random.key(0), x, y, **options)[0].means.mean((0, 1))
+
+
 def drawn_curve():
     return lambda: curves.curve(0).mean()
 
@@ -37,6 +42,10 @@ JOBS = {
     "`fit_mixture`, 10⁶ × 32, 50 steps": (partial(cold.on_rows, mixture, (10**6, 32, 5)), 0.01),
     "`fit_student`, 10⁶ × 32, 20 steps": (partial(cold.on_rows, student, (10**6, 32, 5)), 0.01),
     "`select.best`, 20,000 × 100": (partial(cold.on_rows, best, (20_000, 100, 5)), 0.005),
+    "`bayes.gibbs` of t classes, 10⁵ × 16, 100 sweeps": (
+        partial(cold.on_rows, gibbs, (10**5, 16, 5)),
+        0.01,
+    ),
 }
 
 
@@ -66,7 +75,7 @@ def run():
     method = (
         f"One {kinds[0]} against the {os.cpu_count()} processor cores beside it, in float32. Each "
         "job runs twice in one new process for each device, and the two results are compared. The "
-        "jobs without a shape are [those above](#whole-jobs-from-a-fresh-process). The last three "
+        "jobs without a shape are [those above](#whole-jobs-from-a-fresh-process). The last four "
         "have five classes and start from NumPy rows, and the mixture has four components a class."
     )
     columns = ["job", "GPU cold, s", "GPU warm, s", "CPU cold, s", "CPU warm, s", "the GPU, warm"]

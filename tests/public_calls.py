@@ -35,6 +35,7 @@ QUICK = {"num_classes": 3, "covariance": "diagonal"}
 STEPS = QUICK | {"max_steps": 2, "tolerance": 0}
 CHAINS = QUICK | {"num_warmup": 0, "num_draws": 4, "num_chains": 1, "max_tree_depth": 1}
 CHAINS["progress_bar"] = False
+SWEEPS = QUICK | {"num_warmup": 2, "num_draws": 4, "num_chains": 1, "labeled": RUNS != 2}
 quick_fit = functools.partial(gda.fit, **QUICK)
 
 MODELS = {
@@ -176,6 +177,9 @@ CALLS = {
     bayes.mode: lambda x, y: moments(bayes.mode(posterior(x))),
     bayes.sample: lambda x, y: moments(bayes.sample(KEY, posterior(x), 2)),
     bayes.sample_predictive: lambda x, y: bayes.sample_predictive(KEY, posterior(x), 2, 3),
+    # An eager call pads its rows, which gives them other random numbers.
+    bayes.gibbs: jax.jit(lambda x, y: bayes.gibbs(KEY, x, y, **SWEEPS)[0].means),
+    bayes.replicate: lambda x, y: bayes.replicate(KEY, draws(x), y=y).posterior,
     bayes.predictive: lambda x, y: bayes.predictive(draws(x), x),
     bayes.credible_interval: lambda x, y: bayes.credible_interval(draws(x), x),
     bayes.uncertainty: lambda x, y: bayes.uncertainty(draws(x), x),
@@ -297,12 +301,18 @@ CALLS = {
 # A choice on a grid and a Markov chain are no smooth functions of the rows.
 WITHOUT_GRADIENT = {select.tune, select.tune_friedman, select.tune_centroids, train.fit}
 WITHOUT_GRADIENT |= {mcmc.sample, mcmc.sample_mixture, select.tune_lasso, select.stepwise}
+WITHOUT_GRADIENT |= {bayes.gibbs}
 
 NOT_ARRAY_FUNCTIONS = {
     "their result's shape depends on the data": {gda.select_mixture, select.best, bayes.compare},
     "they choose a structure": {select.rank_kinds},
-    "they run on the host": {gda.save, gda.load, simulate.study, mcmc.to_arviz},
+    "they run on the host": {gda.save, gda.load, simulate.study, bayes.to_arviz, bayes.sbc},
     "they describe a study": {simulate.grid, simulate.of_stats, simulate.on_host},
     "they take no array": {gda.pytree, gda.static, streaming.empty, simulate.friedman_setting},
-    "they run under NumPyro's handlers": {mcmc.gaussian_model, mcmc.mixture_model, mcmc.replay},
+    "they run under NumPyro's handlers": {
+        mcmc.gaussian_model,
+        mcmc.mixture_model,
+        mcmc.prior_model,
+        mcmc.replay,
+    },
 }

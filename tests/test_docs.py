@@ -17,6 +17,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "numpyro.md"  # tests/mcmc/test_recipes.py runs this one.
 FENCED = re.compile(
     r"^[ \t]*(?P<fence>`{3,})(?P<language>\w*)[^\n`]*\n(?P<code>.*?)^[ \t]*(?P=fence)[ \t]*$",
     re.MULTILINE | re.DOTALL,
@@ -50,7 +51,7 @@ def namespace(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@over_pages
+@pytest.mark.parametrize("page", [p for p in PAGES if p != RECIPES], ids=lambda page: page.stem)
 def test_blocks_run(page, namespace, tmp_path):
     run_blocks(page, namespace)
     if os.environ.get("GDAJAX_SAVE_FIGURES"):

@@ -1,10 +1,11 @@
 """What the samplers share in running their chains: the counts of steps, and the progress bar."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from gdajax._base.checks import check_count, check_flag, check_memory
 from gdajax._base.programs import is_traced
@@ -13,7 +14,6 @@ from gdajax._base.programs import is_traced
 STEPS_PER_CALL = 25
 
 
-@runtime_checkable
 class Drawable(Protocol):
     """A prior that has all its numbers, as a pytree."""
 
@@ -23,6 +23,15 @@ class Drawable(Protocol):
 
     def draw(self, key: Array, /) -> Any:
         """One model."""
+
+
+def over_draws[T](function: Callable[[Any], T], history: Any) -> T:
+    """A function of each draw of a history (draw, chain, ...), with leading axes (chain, draw).
+
+    It takes a draw at a time, since it may hold all the rows, or call LAPACK twice at once.
+    """
+    results: T = jax.tree.map(lambda a: a.swapaxes(0, 1), lax.map(jax.vmap(function), history))
+    return results
 
 
 class Schedule(NamedTuple):
@@ -51,7 +60,7 @@ class Schedule(NamedTuple):
 
     def record[T](self, history: T, index: Array, draws: T) -> T:
         """The history, with what step `index` drew. Warm-up writes to the first draw's place."""
-        place = jax.numpy.maximum(index - self.num_warmup, 0)
+        place = jnp.maximum(index - self.num_warmup, 0)
         longer: T = jax.tree.map(lambda past, new: past.at[place].set(new), history, draws)
         return longer
 

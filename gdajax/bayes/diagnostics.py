@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
-from jax.scipy.special import ndtri
 from jaxtyping import Bool, Float
 
 from gdajax._base.faults import warn
 from gdajax._base.programs import is_traced, jit
 from gdajax._base.pytree import pytree, static
 from gdajax._kernels.arithmetic import nan_if
+from gdajax._kernels.variates import as_normals
 from gdajax.bayes.chains import Drawable, Schedule
 from gdajax.fitting.diagnosis import ConvergenceWarning
 
@@ -96,7 +96,7 @@ def _normal_scores(values: Float[Array, "q s"]) -> tuple[Array, Array]:
     steps = ordered[:, 1:] != ordered[:, :-1]
     first = lax.cummax(jnp.where(jnp.pad(steps, ((0, 0), (1, 0))), places, 0), 1)
     last = lax.cummin(jnp.where(jnp.pad(steps, ((0, 0), (0, 1))), places, count - 1), 1, True)
-    scores = ndtri(((first + last).astype(values.dtype) / 2 + 5 / 8) / (count + 1 / 4))
+    scores = as_normals(((first + last).astype(values.dtype) / 2 + 5 / 8) / (count + 1 / 4))
     scores = jnp.zeros_like(values).at[jnp.arange(len(values))[:, None], order].set(scores)
     return scores, (ordered[:, (count - 1) // 2] + ordered[:, count // 2]) / 2
 
@@ -133,9 +133,13 @@ def convergence(draws: Float[Array, "chain draw q"]) -> tuple[Array, Array]:
     half = draws.shape[1] // 2
     split = jnp.moveaxis(jnp.concatenate([draws[:, :half], draws[:, -half:]]), -1, 0)
     flat = split.reshape(len(split), -1)
-    bulk, medians = _normal_scores(flat)
-    tails = _normal_scores(jnp.abs(flat - medians[:, None]))[0].reshape(split.shape)
-    bulk = bulk.reshape(split.shape)
+
+    def ranked(values: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        scores, medians = _normal_scores(values)
+        scores = scores.reshape(split.shape)
+        return jnp.abs(values - medians[:, None]), (scores, _r_hat(scores))
+
+    # The bulk and then the tails, in a loop so that the work is compiled once.
+    scores, r_hats = lax.scan(ranked, flat, length=2)[1]
     varies = flat.max(1) > flat.min(1)
-    r_hat = jnp.maximum(_r_hat(bulk), _r_hat(tails))
-    return jnp.where(varies, r_hat, jnp.nan), jnp.where(varies, _ess(bulk), jnp.nan)
+    return jnp.where(varies, r_hats.max(0), jnp.nan), jnp.where(varies, _ess(scores[0]), jnp.nan)

@@ -128,7 +128,7 @@ def to_arviz(
     if len(set(classes)) != len(classes) or len(classes) != draws.num_classes:
         raise ValueError(f"class_names must be {draws.num_classes} different names, not {classes}.")
     extra, statistics = info.by_draw() if isinstance(info, Info) else ({}, {})
-    groups = {"posterior": read_outs(draws) | extra, "sample_stats": statistics}
+    groups: dict[str, Any] = {"posterior": read_outs(draws) | extra, "sample_stats": statistics}
     if x is not None:
         groups["log_likelihood"] = {"rows": pointwise_log_likelihood(draws, x, y, labeled=labeled)}
         groups["observed_data"] = {"x": query_rows(draws, x)}

@@ -77,7 +77,7 @@ class Conjugate:
     """Ψ, as the scatter of pseudo-rows."""
     df: Float[Array, " g"]
     """The degrees of freedom of the prior predictive."""
-    concentration: Float[Array, " k"]
+    concentration: Float[Array, " classes"]
     support: Support
 
 

@@ -49,7 +49,9 @@ def prior_behind(info: Info | Posterior | None) -> Drawable | None:
     """The prior of a sampler's run or of a conjugate posterior, if it can be drawn from."""
     if not isinstance(info, Info | Posterior | None):
         raise TypeError(f"info must be a sampler's Info or a bayes.Posterior, not {info!r}.")
-    prior = ExactPrior.of(info) if isinstance(info, Posterior) else info and info.prior
+    if info is None:
+        return None
+    prior = ExactPrior.of(info) if isinstance(info, Posterior) else info.prior
     if prior is not None:
         # Here its arrays can still be read, so that what cannot be drawn raises.
         jax.eval_shape(prior.draw, jax.random.key(0))

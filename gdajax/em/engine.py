@@ -216,7 +216,7 @@ def _solve_local(fixed: Any, rows: Any, axes: Axes) -> Solution:
     problem = replace(problem, rows=chunk, stats=stats, reference=reference, grain=grain)
     start = start.entered(basis, reference) if hasattr(start, "entered") else start
     solution = _solve_in_place(problem, family, start, shares, axes, basis.log_det)
-    components = basis.left(solution.mixture.components)
+    components = basis.left(solution.mixture.component_params)
     return solution._replace(mixture=replace(solution.mixture, components=components))
 
 
@@ -272,6 +272,6 @@ def report(solution: Solution, problem: Problem) -> Info:
 def single_component(solution: Solution) -> Solution:
     """A solution with one component for each class, such that the components are the classifier."""
     mixture, info = solution.mixture, solution.info
-    params = replace(mixture.components, class_prior=mixture.class_prior)
+    params = replace(mixture.component_params, class_prior=mixture.class_prior)
     info = info._replace(collapsed=info.collapsed[:, 0])
     return solution._replace(mixture=replace(mixture, components=params), info=info)

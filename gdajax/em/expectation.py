@@ -159,12 +159,18 @@ def by_covariance(values: Float[Array, "k m ..."], shared: Sharing) -> Float[Arr
     return values.sum(1) if shared == "class" else values.sum((0, 1))[None]
 
 
+def joint_scores(own: Components, log_density: Array, block: Blocks) -> Float[Array, "c m n"]:
+    """The log-densities with their constants, for the classes that the block's rows may be of."""
+    scores = log_density + own.constants[..., None]
+    if block.open is None:
+        return scores
+    allowed = block.open | (jnp.arange(len(scores)) == block.classes)
+    return jnp.where(allowed[:, None, None], scores, 2 * NEVER)
+
+
 def divide_rows(own: Components, log_density: Array, block: Blocks) -> tuple[Array, Array]:
     """The rows' weights in each component `(C, M, n)`, and the block's log-likelihood."""
-    scores = log_density + own.constants[..., None]
-    if block.open is not None:
-        allowed = block.open | (jnp.arange(len(scores)) == block.classes)
-        scores = jnp.where(allowed[:, None, None], scores, 2 * NEVER)
+    scores = joint_scores(own, log_density, block)
     best = lax.stop_gradient(scores.max((0, 1), keepdims=True))
     odds = jnp.exp(scores - best)
     sums, weights = odds.sum((0, 1), keepdims=True), block.weights[None, None]

@@ -289,7 +289,7 @@ def fit_incomplete(
         )
         survey = _survey(problem.rows, covariance, shared, axis_name)
         solution = single_component(solve(problem, _family(problem, survey), FromPlainFit()))
-        params = solution.mixture.components
+        params = solution.mixture.component_params
         if survey.apart is not None and kind_of(covariance).plain and _may_hold(survey.apart):
             params = borrowing.without_unseen_links(params, survey.apart)
         return _in_subspace(params, problem.reference), solution, problem

@@ -182,4 +182,5 @@ def fit_student(
     options = Options(covariance, shared, class_prior, regularizer, floor, tolerance, max_steps)
     problem = Problem.of(rows, mask, options, axis_name, summarize=_summarize_tamed)
     solution = single_component(solve(problem, family, FromPlainFit()))
-    return Student(solution.mixture.components, solution.family.df), report(solution, problem)
+    model = Student(solution.mixture.component_params, solution.family.df)
+    return model, report(solution, problem)

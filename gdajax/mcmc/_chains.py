@@ -19,7 +19,7 @@ from numpyro.infer.util import potential_energy
 from gdajax._base.checks import PROPER_SHARE, check_count
 from gdajax._base.programs import SMALL_WITHOUT_ROWS, is_traced, jit, jit_with
 from gdajax._base.pytree import pytree, static
-from gdajax.bayes.chains import Schedule
+from gdajax.bayes.chains import Schedule, over_draws
 from gdajax.bayes.diagnostics import diagnose
 from gdajax.bayes.read_outs import watched
 from gdajax.mcmc._frame import without_dropped_columns
@@ -218,10 +218,7 @@ def _finish(chains: Chains, problem: Problem, settings: Settings, dtype: Any) ->
             values["log_likelihood"] = trace["likelihood"]["fn"].log_factor
         return model, values | ({} if strength is None else {"strength": strength}), strength
 
-    # A draw at a time, since a mixture's likelihood holds all the rows.
-    draws, values, strength = jax.tree.map(
-        lambda leaf: leaf.swapaxes(0, 1), lax.map(jax.vmap(one), chains.history["z"])
-    )
+    draws, values, strength = over_draws(one, chains.history["z"])
     info = Info(
         *diagnose(values, jnp.isnan(draws.class_prior).any()),
         None,

@@ -48,15 +48,23 @@ def refuse_moving_prior(prior: priors.AnyPrior | None, *data: Any) -> None:
                 _as_data(leaf)
 
 
+def _is_seeded() -> bool:
+    """Whether a `seed` handler is in force. In a sampler, `prng_key` alone gives a stand-in."""
+    requests: list[dict[str, Any]] = []
+    with numpyro.handlers.block(hide_fn=requests.append):
+        numpyro.prng_key()
+    return requests[0]["kwargs"]["rng_key"] is not None
+
+
 def add_reference(log_likelihood: Array) -> None:
     """The rest of the likelihood: its value at the reference, from which the model measures it.
 
     If that is a constant so large that its rounding would hide the rest, it is left out of runs
-    without a random key. Those are a sampler's; an ELBO's run has one.
+    that are not seeded. Those are a sampler's; an ELBO's run is seeded.
     """
     if not is_traced(log_likelihood):
         size = abs(np.asarray(log_likelihood)) * jnp.finfo(log_likelihood.dtype).eps
-        if size > COARSEST_DENSITY and numpyro.prng_key() is None:
+        if size > COARSEST_DENSITY and not _is_seeded():
             log_likelihood = jnp.zeros_like(log_likelihood)
     numpyro.factor("reference_likelihood", log_likelihood)
 

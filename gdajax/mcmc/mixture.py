@@ -225,7 +225,7 @@ class MixtureClassifier:
             _observations(chunk, frame, layout),
             models.check_shares(class_prior, len(sizes)),
         )
-        rounding = _grain(chunk, start, frame, layout)
+        rounding: Any = _grain(chunk, start, frame, layout)
         rounding = None if on_host(rounding) and not np.any(rounding) else rounding
         return cls(
             frame, seen, rounding, sampled_part(checked), known, mixing_prior, layout, whiten

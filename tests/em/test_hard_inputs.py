@@ -184,3 +184,17 @@ def test_one_component_falls_back_as_the_plain_fit_does(x64):
     assert (plain.fallback > 0).all()
     close(model.fallback[:, 0], plain.fallback, 1e-12)
     close(model.covariances[:, 0], plain.covariances, 1e-10)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+def test_no_component_is_narrower_than_the_recording_step(covariance):
+    rng, y = np.random.default_rng(0), np.zeros(200, int)
+    x = np.c_[rng.normal(size=200), np.where(rng.random(200) < 0.6, 0, rng.normal(size=200))]
+    x[:, 1] = 2.54 * np.round(x[:, 1], 1) + 7
+    with pytest.warns(gda.CollapseWarning):
+        model, info = gda.fit_mixture(
+            jax.random.key(0), x, y, num_components=2, covariance=covariance
+        )
+    close(np.min(model.variances[..., 1]), 0.254**2 / 12, 0, 0.01)
+    assert np.diff(info.history).min() > -1e-3

@@ -1,4 +1,4 @@
-"""Both sets of coordinates give the textbook posterior density, and so differ by a constant."""
+"""Both sets of coordinates give the textbook joint density, with every constant."""
 
 import functools
 
@@ -34,6 +34,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 X, Y = random_data(n=24, d=3)
 X = X * [3.0, 1.0, 0.5] + 2
 STEP, POINTS = 1e-5, 3
+FLAT = stats.dirichlet(np.ones(3)).logpdf(np.ones(3) / 3)
 
 
 def latent_shapes(model):
@@ -84,7 +85,7 @@ def excess_over(textbook_density, model):
 def assert_textbook(textbook_density, model):
     for whiten in (True, False):
         excess = excess_over(textbook_density, functools.partial(model, whiten=whiten))
-        close(excess, excess[0], 1e-5)
+        close(excess, 0, 1e-5)
 
 
 def dense(scales, correlations=None):
@@ -105,7 +106,11 @@ def lkj_density(covariance, kind, scale_prior, eta):
     total = (scale_prior.logpdf(sds) - (len(sds) if kind == "full" else 1) * np.log(sds)).sum()
     if kind == "full":
         total += (eta - 1) * np.linalg.slogdet(covariance / np.outer(sds, sds))[1]
-    return total
+        # The volume of Lewandowski, Kurowicka and Joe's C-vine, whose level k has d − k betas.
+        counts = np.arange(1, len(sds))
+        shapes = eta + (counts - 1) / 2
+        total -= counts @ ((2 * shapes - 1) * np.log(2) + special.betaln(shapes, shapes))
+    return total - len(sds) * np.log(2)
 
 
 def wishart_density(covariance, kind, mean, strength):
@@ -149,7 +154,7 @@ def test_the_default_prior_is_as_documented(kind, width):
 
     def log_prior(site, own):
         scales = stats.invgamma(2, scale=unit)
-        total = sum(lkj_density(c, kind["covariance"], scales, 2) for c in own)
+        total = sum(lkj_density(c, kind["covariance"], scales, 2) for c in own) + FLAT
         return total + stats.norm(x.mean(0), reach).logpdf(site["means"]).sum()
 
     assert_textbook(gaussian_density(x, kind, log_prior), model_of(x, kind))
@@ -195,7 +200,7 @@ def test_the_hierarchy_is_a_wishart_about_a_learned_centre(kind):
         strength = site["raw_strength"]
         total = sum(wishart_density(c, structure, centre(site), strength) for c in own)
         total += lkj_density(centre(site), structure, stats.halfnorm(scale=2), 2)
-        total += stats.gamma(3, scale=2).logpdf(strength)
+        total += stats.gamma(3, scale=2).logpdf(strength) + FLAT
         return total + stats.norm(0, 5).logpdf(site["means"]).sum()
 
     def extra(site):
@@ -228,7 +233,8 @@ def test_redundant_columns_leave_the_density_as_it_was():
         jax.device_get(jax.jit(jax.vmap(functools.partial(evaluate, model)))(free))
         for model, free in ((narrow_model, narrow), (wide_model, padded))
     )
-    close(np.diff(wide_logs - logs), 0, 1e-8)
+    # The coordinates that are not used keep their standard normal densities.
+    close(wide_logs - logs, 3 * (2 + 9) * stats.norm.logpdf(0), 1e-8)
     close(wide_values["scales"][..., kept], values["scales"], 1e-10)
     close(wide_values["means"][..., 1], 2 * values["means"][..., 0], 1e-8)
     with pytest.raises(ValueError, match=r"Columns \[1, 3\]"):
@@ -252,7 +258,7 @@ def test_the_mixture_sums_out_its_assignments(kind, shared, sizes):
         free = [means[used].ravel(), shares[1:], mixing[used[:, 1], 1]]
 
         def log_density():
-            total = stats.norm(0, 5).logpdf(means[used]).sum()
+            total = stats.norm(0, 5).logpdf(means[used]).sum() + FLAT
             total += stats.beta(3, 3).logpdf(mixing[used[:, 1], 1]).sum()
             for covariance in own:
                 total += wishart_density(covariance, kind, 1.5 * np.eye(3), 2.5)

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import special, stats
+from sklearn.datasets import load_iris
 
 import gdajax as gda
 from experiments.data import base_data
@@ -207,6 +208,18 @@ def test_the_mixture_starts_from_em_and_finds_the_modes():
     assert not {"means", "scales", "mixing"} & set(info.r_hat)
     for name in ("class_means", "class_scales", "sorted_mixing"):
         close(arviz.rhat(switched[name].values[:, :, 0, 0]), info.r_hat[name][0, 0], 1e-3)
+
+
+@pytest.mark.slow
+def test_no_component_is_narrower_than_the_recording_step():
+    x, y = load_iris(return_X_y=True)
+    x, y = x[:50, 2:], y[:50]
+    with warnings.catch_warnings(action="ignore", category=gda.ConvergenceWarning):
+        draws, _ = mcmc.sample_mixture(KEY, x, y, num_components=2, **SHORT | {"num_draws": 200})
+    assert np.min(draws.variances) > 0.999 * 0.1**2 / 12
+    # 29 of these rows have one width, and a spike on it would gain them over 50.
+    own = np.sum(np.mean(mcmc.pointwise_log_likelihood(draws, x, y), (0, 1)))
+    assert own < gda.log_density(gda.fit(x, y), x).sum() + 15
 
 
 def lkj(**parts):

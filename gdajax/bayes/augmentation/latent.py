@@ -5,6 +5,7 @@ its rows, and missing cells cannot hold a row in its component.
 """
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +15,20 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from gdajax._base.pytree import pytree, static
-from gdajax._kernels.arithmetic import divide, einsum, repeated, short_sum
+from gdajax._kernels.arithmetic import (
+    SHORT_AXIS,
+    computed_once,
+    divide,
+    repeated,
+    short_sum,
+)
 from gdajax._kernels.blocks import Blocks, Tier, sum_blocks
 from gdajax._kernels.components import Metric, component_gaps, component_products, component_sums
 from gdajax._kernels.missing import split_residuals
 from gdajax._kernels.variates import as_normals, log_mean_squares, uniforms
 from gdajax.bayes.augmentation.parameters import DF_RATE, Completed, Hierarchy, State, finite_df
 from gdajax.covariance import FullFactor, StoredCovariance
-from gdajax.em.expectation import NEVER, Components, divide_rows
+from gdajax.em.expectation import NEVER, Components, joint_scores
 from gdajax.kinds import structure_of
 from gdajax.models import Sharing
 from gdajax.models.student import log_constant, log_kernel
@@ -38,6 +45,8 @@ class Table:
     centres: Float[Array, "k d"]
     grain: StoredCovariance | None
     """For each covariance, the variances that the rounding of a mixture's rows gives."""
+    has_unknowns: Array
+    """False if the rows prove whole, labelled and Gaussian, which a trace cannot know before."""
     most: tuple[int, ...] = static()
     """The bound on a row's missing cells in each tier."""
 
@@ -67,8 +76,8 @@ class Assigned(NamedTuple):
     distances: Float[Array, " n"]
     seen: Array
     """The number of each row's observed cells."""
-    points: Float[Array, " n"]
-    """A spare uniform for each row."""
+    points: Array
+    """A spare uniform for each row, if its tails are heavy."""
     log_likelihood: Array
 
 
@@ -79,13 +88,20 @@ class Sums(NamedTuple):
     log_likelihood: Float[Array, " k"]
 
 
-def _one_of(weights: Float[Array, "c m n"], points: Float[Array, " n"]) -> Float[Array, "c m n"]:
-    """Indicators of a draw in proportion to each row's weights."""
-    flat = weights.reshape(-1, len(points))
-    ends = einsum("ab,bn->an", jnp.tri(len(flat), dtype=flat.dtype), flat)
-    passed = (ends >= (points * ends[-1])[None]) & (ends > 0)
-    first = passed & ~jnp.pad(passed[:-1], ((1, 0), (0, 0)))
-    return first.astype(flat.dtype).reshape(weights.shape)
+def _one_of(scores: Float[Array, "j n"], points: Array) -> tuple[Array, Array]:
+    """Indicators of each column's draw in proportion to exp(scores), and the log of the total."""
+    if len(scores) == 1:
+        return jnp.ones_like(scores), scores[0]
+    # Slice by slice, a short axis takes one kernel, and a fraction of a reduction's time.
+    scores, short = computed_once(scores), len(scores) <= SHORT_AXIS
+    best = functools.reduce(jnp.maximum, jnp.unstack(scores)) if short else scores.max(0)
+    odds = jnp.exp(scores - best[None])
+    ends: Any = list(itertools.accumulate(jnp.unstack(odds))) if short else odds.cumsum(0)
+    point = points * ends[-1]
+    number: Any = sum(end < point for end in ends[:-1]) if short else (ends < point[None]).sum(0)
+    places = jnp.arange(len(scores), dtype=scores.dtype)[:, None]
+    chosen = computed_once(number.astype(scores.dtype))[None] == places
+    return chosen.astype(scores.dtype), computed_once(best + jnp.log(ends[-1]))
 
 
 def _at_members(members: Array, values: Array) -> Array:
@@ -106,7 +122,7 @@ def _assign(most: int, own: Components, kept: Array, block: Blocks, key: Array) 
         missing = ~block.observed & kept[:, None]
         gaps, drawn, logs = split_residuals(own.metric.whitening, gaps, missing, as_normals(noise))
         seen, logs = seen - missing.sum(0), logs / 2
-    distances = (gaps * gaps).sum(2)
+    distances = short_sum(gaps * gaps, 2)
     distances += 0 if extra.roughness is None else extra.roughness[..., None]
     cells = seen.astype(dtype)[None, None]
     if extra.df is None:
@@ -114,10 +130,13 @@ def _assign(most: int, own: Components, kept: Array, block: Blocks, key: Array) 
     else:
         logs += log_kernel(distances, extra.df[:, None, None], cells)
         logs += extra.constants[:, None, seen]
-    members, log_likelihood = divide_rows(own, logs, block)
-    members = block.weights[None, None] if is_alone else _one_of(members, choices)
-    parts = jax.tree.map(functools.partial(_at_members, members), (gaps, drawn, distances))
-    return Assigned(members, *parts, seen, points, log_likelihood)
+    scores = joint_scores(own, logs, block)
+    members, terms = _one_of(scores.reshape(-1, size), choices)
+    members = members.reshape(scores.shape) * block.weights[None, None]
+    log_likelihood = jnp.where(block.weights > 0, terms, 0).sum()
+    own_part = functools.partial(_at_members, members)
+    gaps, drawn, distances = jax.tree.map(own_part, (gaps, drawn, distances))
+    return Assigned(members, gaps, drawn, distances, seen, points, log_likelihood)
 
 
 def _grid_sums(most: int, own: Components, kept: Array, block: Any) -> tuple[Array, Array]:
@@ -144,7 +163,7 @@ def _block_sums(
         factors = jnp.maximum(factors, jnp.finfo(df.dtype).tiny)
         weights = weights * factors[None, None]
         drawn = None if drawn is None else drawn * lax.rsqrt(factors)[None]
-    residuals = (rows.fixed if drawn is None else rows.fixed + drawn)[None]
+    residuals = computed_once(rows.fixed if drawn is None else rows.fixed + drawn)[None]
     centres = jnp.zeros_like(own.means)
     products = component_products(residuals, centres, weights, outer=outer, shared=shared)
     holder = jnp.arange(len(centres)) == (blocks.classes if len(centres) > 1 else 0)
@@ -217,8 +236,9 @@ def _next_df(key: Array, df: Array, spacing: Array, gains_at: Any) -> tuple[Arra
     excess = (df - 1)[:, None] * jnp.exp(steps * spacing[:, None])
     gains = gains_at(1 + excess)
     logs = gains.reshape(len(df), -1, GRID).sum(1) + 2 * jnp.log(excess) - DF_RATE * excess
-    chosen = _one_of(jax.nn.softmax(logs).T[None], choices)[0].T
-    bend = (logs[:, 3] + logs[:, -4] - logs[:, 0] - logs[:, -1]) / (2 * (GRID - 4) * 1.5)
+    chosen = _one_of(logs.T, choices)[0].T
+    middle, ends = logs[:, GRID // 2 - 1] + logs[:, GRID // 2], logs[:, 0] + logs[:, -1]
+    bend = (middle - ends) * 4 / (GRID * (GRID - 2))
     return 1 + (chosen * excess).sum(1), lax.rsqrt(jnp.maximum(bend / spacing**2, 1))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from jax import Array
 
 from gdajax._base.arrays import AnyArray, Data, on_host
 from gdajax._base.checks import check_memory, first_index
+from gdajax._base.frames import describe_column
 from gdajax._base.padding import lengthened
 from gdajax._base.programs import jit_with
 from gdajax._base.pytree import pytree
@@ -32,6 +33,9 @@ from gdajax.em.student import tamed_weights
 from gdajax.fitting.stats import summarize_rows
 from gdajax.kinds import KindLike, structure_of
 from gdajax.models import Sharing
+
+# A chain takes a few sweeps for each of a class's rows to cross the prior of an unrecorded column.
+MOST_UNRECORDED = 30
 
 
 class Options(NamedTuple):
@@ -75,11 +79,13 @@ class Problem:
     def dtype(self) -> np.dtype[Any]:
         return self.table.centres.dtype
 
-    @classmethod
-    def of(cls, rows: Rows, labeled: AnyArray | None, holes: bool, options: Options) -> Self:
+    @staticmethod
+    def of(rows: Rows, labeled: AnyArray | None, holes: bool, options: Options) -> "Problem":
         """Check the values. Cells may be NaN only if there are `holes`."""
         check = functools.partial(rows.check_values, allow_nan=holes)
         rows, labeled = _counted_once(rows, labeled)
+        if holes and labeled is None:
+            _refuse_unrecorded(rows)
         most = _tier_bounds(rows, options.kind) if holes else (0,)
         rows = rows.padded()
         if labeled is not None and rows.fillers:
@@ -87,8 +93,7 @@ class Problem:
         chunk = centred_chunk(rows) if holes else rows.whole()
         reference = _reference(rows, chunk, holes, options, check)
         shape = Shape(options.sizes, options.shared, options.learns_df, most)
-        problem: Self = _prepare(chunk, labeled, reference, options.mixing_prior, options.df, shape)
-        return problem
+        return _prepare(chunk, labeled, reference, options.mixing_prior, options.df, shape)
 
 
 def _counted_once(rows: Rows, labeled: AnyArray | None) -> tuple[Rows, AnyArray | None]:
@@ -112,13 +117,29 @@ def _counted_once(rows: Rows, labeled: AnyArray | None) -> tuple[Rows, AnyArray 
     return copies, None if labeled is None else labeled[order]
 
 
+def _refuse_unrecorded(rows: Rows) -> None:
+    """Raise if a large class has no value in a column that others have."""
+    if not all(on_host(a) for a in (rows.x, rows.y, rows.weights) if a is not None):
+        return
+    live = np.ones(len(rows.x), bool) if rows.weights is None else np.asarray(rows.weights) != 0
+    seen, labels = ~np.isnan(np.asarray(rows.x)[live]), np.asarray(rows.y)[live]
+    for k in range(rows.num_classes):
+        own = seen[labels == k]
+        if len(own) > MOST_UNRECORDED and (at := first_index(~own.any(0) & seen.any(0))):
+            raise ValueError(
+                f"Class {k} has no value in {describe_column(at[0], rows.names)}, so only the "
+                "prior could say what it looks like there. Remove the column, or use "
+                "fit_incomplete, which borrows it from the other classes."
+            )
+
+
 def _tier_bounds(rows: Rows, kind: KindLike) -> tuple[int, ...]:
     if not structure_of(kind).correlated:
         return (1,)
     histogram = None
     if on_host(rows.x):
         histogram = np.bincount(np.isnan(np.asarray(rows.x)).sum(1))
-    return tier_bounds(*rows.x.shape, histogram)
+    return tier_bounds(len(rows.x), rows.x.shape[1], histogram)
 
 
 def _reference(rows: Rows, chunk: Chunk, holes: bool, options: Options, check: Any) -> Posterior:
@@ -151,7 +172,7 @@ def _hierarchy(reference: Posterior, mixing: Array, df: Array | None, shape: Sha
         strength,
         mixing.astype(offsets.dtype),
         reference.class_prior if reference.concentration is None else None,
-        df,
+        None if df is None else df.astype(offsets.dtype),
         shape.learns_df,
         shape.sizes,
         reference.kind,
@@ -189,7 +210,10 @@ def _prepare(
     if len(shape.most) > 1:
         counts = (missing & kept[None, :, None]).sum(1)
         tiers = in_tiers(blocks, tier_of(counts, shape.most), len(shape.most))
-    table = Table(tiers, centres, _grain(chunk, reference, prior), shape.most)
+    unknowns = missing.any() | (prior.is_mixture or prior.learns_df)
+    unknowns |= False if is_open is None else is_open.any()
+    unknowns |= False if df is None else jnp.isfinite(df).any()
+    table = Table(tiers, centres, _grain(chunk, reference, prior), unknowns, shape.most)
 
     factor = reference.params.factor
     sds = jnp.sqrt(prior.family.variances(factor).mean(0))

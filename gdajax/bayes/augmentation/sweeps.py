@@ -16,7 +16,7 @@ from gdajax._kernels.variates import as_normals, quick_key, uniforms
 from gdajax.bayes.augmentation.latent import Table, complete
 from gdajax.bayes.augmentation.parameters import Hierarchy, State, conjugate_draw
 from gdajax.bayes.augmentation.problem import Problem
-from gdajax.bayes.chains import Schedule
+from gdajax.bayes.chains import Schedule, over_draws
 from gdajax.bayes.diagnostics import Info, diagnose
 from gdajax.bayes.draws import ExactPrior, group_df
 from gdajax.bayes.families import family_of
@@ -68,7 +68,7 @@ def _start(key: Array, problem: Problem, number: Array) -> State:
         jax.random.fold_in(key, number), [shape, (prior.num_df,)], problem.dtype
     )
     if prior.is_mixture:
-        shares, moves = clusters_of(key, number, design, jnp.asarray(places)), 0
+        shares, moves = clusters_of(key, number, design, jnp.asarray(places)), jnp.zeros_like(noise)
         factor = prior.family.scaled(factor, jnp.full_like(prior.strength, 1 / NARROWING))
     else:
         shares = jnp.ones_like(design.blocks.weights[:, None])
@@ -140,7 +140,8 @@ def advance(chains: Chains, table: Table, start: int, stop: int, schedule: Sched
         scaled = prior.scaled_to(variances, shares, (seen[1], state.offsets), index == adapting - 1)
         # Wide steps at first carry ν across the many standard deviations that it may be off.
         spacing = jnp.maximum(spacing, 0.9 ** jnp.maximum(index - TRIALS * length, 0) / 2)
-        prior, spacing = select(index < adapting, (scaled, spacing), (prior, chains.spacing))
+        adapts = (index < adapting) & table.has_unknowns
+        prior, spacing = select(adapts, (scaled, spacing), (prior, chains.spacing))
         chains = chains._replace(prior=prior, state=state, spacing=spacing, history=history)
         if not length:
             return chains
@@ -154,7 +155,7 @@ def advance(chains: Chains, table: Table, start: int, stop: int, schedule: Sched
 @jit_with(2)
 def finish(chains: Chains, bad: Array, schedule: Schedule) -> tuple[Draw, Info]:
     prior = chains.prior
-    states, scores = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), chains.history)
+    states, scores = chains.history
     probes = states.offsets[0, 0] if prior.is_mixture else None
     bad |= ~all_finite(states._replace(df=None))
 
@@ -162,8 +163,8 @@ def finish(chains: Chains, bad: Array, schedule: Schedule) -> tuple[Draw, Info]:
         model = prior.model(_whole(nan_if(bad, state), prior))
         return model, watched(model, probes)
 
-    draws, values = jax.vmap(jax.vmap(one))(states)
-    return draws, Info(*diagnose(values | {"log_likelihood": scores}, bad), prior, schedule)
+    draws, values = over_draws(one, states)
+    return draws, Info(*diagnose(values | {"log_likelihood": scores.T}, bad), prior, schedule)
 
 
 @jit_with(2)

@@ -6,7 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gdajax._kernels.arithmetic import diagonals, einsum, entry, inverse_sqrt, matmul
+from gdajax._kernels.arithmetic import (
+    computed_once,
+    diagonals,
+    einsum,
+    entry,
+    inverse_sqrt,
+    matmul,
+    short_sum,
+)
 from gdajax._kernels.cholesky import inverse_cholesky
 from gdajax._kernels.control import any_in_batch
 
@@ -96,13 +104,17 @@ def split_residuals(whitening: Array, gaps: Array, missing: Array, noise: Array)
     places = (ranks[None] <= slots[..., None]).sum(1)
     columns = jnp.take(whitening, places, 3, mode="fill", fill_value=0)
 
+    def dot(a: Array, b: Array) -> Array:
+        # Fused with what follows, a reduction takes ten times as long on a CPU.
+        return computed_once(lax.optimization_barrier(short_sum(a * b, 2)))[:, :, None]
+
     def take_out(state: tuple[Array, Array, Split]) -> tuple[Array, Array, Split]:
         slot, columns, (fixed, drawn, log_det) = state
-        column = entry(columns, slot, 3)
-        square = (column**2).sum(2)
-        unit = column * inverse_sqrt(square)[:, :, None]
-        columns -= unit[:, :, :, None] * (unit[:, :, :, None] * columns).sum(2, keepdims=True)
-        fixed -= unit * (unit * fixed).sum(2, keepdims=True)
+        column = computed_once(entry(columns, slot, 3))
+        square = dot(column, column)[:, :, 0]
+        unit = computed_once(column * inverse_sqrt(square)[:, :, None])
+        columns -= unit[:, :, :, None] * dot(unit[:, :, :, None], columns)
+        fixed -= unit * dot(unit, fixed)
         drawn += unit * entry(noise, slot)[None, None, None]
         log_det -= jnp.log(jnp.where(square > 0, square, 1))
         return slot + 1, columns, Split(fixed, drawn, log_det)

@@ -35,6 +35,8 @@ from gdajax.models.student import log_constant, log_kernel
 
 # A learned ν moves on a grid of this many points, in log(ν − 1), that holds its present value.
 GRID = 8
+# The arrays that a block holds for each missing cell of a row, in the size of the row.
+MISSING_COST = 4
 
 
 @pytree
@@ -218,7 +220,7 @@ def _over_rows(
             own_key = jax.random.wrap_key_data(block[1], impl=jax.random.key_impl(key))
             return function(most, own, kept, (block[0], own_key))
 
-        cost = own.means[0].size * (1 + most)
+        cost = own.means[0].size * (1 + MISSING_COST * most)
         return sum_blocks(keyed, own, kept, (blocks, keys), cost, tier.needed)[0]
 
     parts = map(part, range(len(table.most)), table.most, table.tiers)

@@ -4,6 +4,7 @@ import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -189,6 +190,17 @@ def _grain(chunk: Chunk, reference: Posterior, prior: Hierarchy) -> StoredCovari
     return structure_of(prior.kind).from_variances(repeated(variances, len(prior.strength)))
 
 
+def _by_missing_cells(x: Array, labels: Array, guessed: Array | None, num_classes: int) -> Any:
+    """`block_rows` in order of their missing cells. A chunk takes as many steps as its most."""
+    counts = jnp.isnan(x).sum(1)
+    order = jnp.argsort(counts)
+    places, *others = block_rows(*jax.tree.map(lambda a: a[order], (labels, guessed)), num_classes)
+    rows = jnp.where(places >= 0, order[places], -1)
+    ranks = jnp.where(rows >= 0, counts[rows], 0).max(1)
+    ranks += 0 if guessed is None else others[1] * (x.shape[1] + 1)
+    return jax.tree.map(lambda array: array[jnp.argsort(ranks)], (rows, *others))
+
+
 @jit_with(5)
 def _prepare(
     chunk: Chunk,
@@ -200,7 +212,11 @@ def _prepare(
 ) -> Problem:
     prior, centres = _hierarchy(reference, mixing, df, shape), reference.params.offsets
     (labels, weights), features = chunk.labels_and_weights(), chunk.features(reference.origin)
-    rows, classes, is_open = block_rows(labels, None if labeled is None else ~labeled, len(centres))
+    guessed = None if labeled is None else ~labeled
+    if shape.most[0] > 1:
+        rows, classes, is_open = _by_missing_cells(features, labels, guessed, len(centres))
+    else:
+        rows, classes, is_open = block_rows(labels, guessed, len(centres))
     live, kept = (rows >= 0) & in_blocks(weights != 0, rows), prior.numbers.support.kept
     x = in_blocks(features, rows) - take(centres, classes)[..., None]
     missing = jnp.isnan(x) & live[:, None]

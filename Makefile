@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TESTS ?=
-# CI, and a run of named tests, include those that are marked slow.
-QUICK = $(if $(CI)$(TESTS),,-m "not slow")
+# CI includes the tests that are marked slow, and a run of named tests the exhaustive ones too.
+QUICK = $(if $(TESTS),,-m "not exhaustive$(if $(CI),, and not slow)")
 
 .PHONY: demo test lint notebooks reference bench
 

@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from tests import shapes
+from tests.exhaustive import is_repeat
 
 # The suite's time is nearly all compilation of small programs, which these flags cut severalfold.
 # GDAJAX_DEFAULT_COMPILER=1 tests the programs exactly as users get them.
@@ -43,6 +44,13 @@ def pytest_configure(config):
         "ignore::gdajax.FewRowsWarning",
     ):
         config.addinivalue_line("filterwarnings", rule)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_repeat(item.nodeid):
+            item.add_marker("exhaustive")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,6 +10,7 @@ from jax import Array
 
 from gdajax._base.arrays import Data, on_host
 from gdajax._base.checks import POSITIVE, check_flag
+from gdajax._base.faults import shows_nan
 from gdajax._base.rows import Rows
 from gdajax.bayes.augmentation import sweeps
 from gdajax.bayes.augmentation.problem import Options, Problem
@@ -128,6 +129,11 @@ def gibbs(
 
     latent = holes or mask is not None or max(sizes) > 1 or df is None or given is not None
     draws, info = with_enough_digits(augmented if latent else independent, rows)
+    if shows_nan(draws.class_prior):
+        raise ValueError(
+            f"The chains left the range of {rows.dtype}: a cell is too far from the others, or the "
+            "prior too vague. Mark such cells as NaN, or raise the prior's strength."
+        )
     info.warn_if_poor()
     return draws, info
 

@@ -106,7 +106,8 @@ def split_residuals(whitening: Array, gaps: Array, missing: Array, noise: Array)
 
     def dot(a: Array, b: Array) -> Array:
         # Fused with what follows, a reduction takes ten times as long on a CPU.
-        return computed_once(lax.optimization_barrier(short_sum(a * b, 2)))[:, :, None]
+        sums: Array = lax.optimization_barrier(short_sum(a * b, 2))
+        return computed_once(sums)[:, :, None]
 
     def take_out(state: tuple[Array, Array, Split]) -> tuple[Array, Array, Split]:
         slot, columns, (fixed, drawn, log_det) = state

@@ -194,11 +194,12 @@ def _by_missing_cells(x: Array, labels: Array, guessed: Array | None, num_classe
     """`block_rows` in order of their missing cells. A chunk takes as many steps as its most."""
     counts = jnp.isnan(x).sum(1)
     order = jnp.argsort(counts)
-    places, *others = block_rows(*jax.tree.map(lambda a: a[order], (labels, guessed)), num_classes)
+    guessed = None if guessed is None else guessed[order]
+    places, classes, is_open = block_rows(labels[order], guessed, num_classes)
     rows = jnp.where(places >= 0, order[places], -1)
     ranks = jnp.where(rows >= 0, counts[rows], 0).max(1)
-    ranks += 0 if guessed is None else others[1] * (x.shape[1] + 1)
-    return jax.tree.map(lambda array: array[jnp.argsort(ranks)], (rows, *others))
+    ranks += 0 if is_open is None else is_open * (x.shape[1] + 1)
+    return jax.tree.map(lambda array: array[jnp.argsort(ranks)], (rows, classes, is_open))
 
 
 @jit_with(5)

@@ -32,6 +32,7 @@ MODULES = [
     "robust",
     "bayes",
     "gibbs",
+    "gibbs_cold",
     "accuracy",
     "probabilities",
 ]

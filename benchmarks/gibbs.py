@@ -1,25 +1,16 @@
-"""Gibbs sampling of a mixture beside NUTS, and its first call."""
+"""Gibbs sampling of a mixture beside NUTS."""
 
-import functools
 import time
 import warnings
 
 import jax
 import numpy as np
-from sklearn.datasets import load_iris
 
 import gdajax as gda
-from benchmarks.cold import twice
-from benchmarks.harness import Table, in_new_process, ratio, require_close
+from benchmarks.harness import Table, ratio, require_close
 
 SHAPE, CLASSES, COMPONENTS = (20_000, 8), 2, 3
 SPREADS = {"apart": 1.5, "touching": 1.0, "overlapping": 0.5}
-ON_IRIS = {
-    "every default": {},
-    "`num_components=2`": {"num_components": 2},
-    "`df=None`": {"df": None},
-    "`labeled=` a third of the rows": {"labeled": np.arange(150) % 3 == 0},
-}
 
 
 def mixture_rows(spread):
@@ -52,19 +43,6 @@ def samplers():
     return gda.bayes.gibbs, gda.mcmc.sample_mixture
 
 
-def on_iris(options):
-    x, y = load_iris(return_X_y=True)
-    return lambda: (
-        gda.bayes.gibbs(jax.random.key(0), x, y, progress_bar=False, **options)[1].min_ess
-    )
-
-
-def first_call(name):
-    runs = [in_new_process(twice, functools.partial(on_iris, ON_IRIS[name])) for _ in range(3)]
-    first, second, ess = np.min(runs, 0)
-    return [name, f"{first:.1f}", f"{second:.2f}", f"{ess:,.0f}"]
-
-
 def run():
     warnings.simplefilter("ignore", gda.ConvergenceWarning)
     for sampler in samplers():
@@ -80,14 +58,7 @@ def run():
         ["components", "ESS, Gibbs", "ESS, NUTS", "a second, Gibbs", "a second, NUTS", "gain"],
         [against_nuts(*case) for case in SPREADS.items()],
     )
-    cold = Table(
-        "Gibbs sampling from a fresh process",
-        "`bayes.gibbs` on iris, once JAX has started: the best of three processes. Iris has one "
-        "mode in each class, so two components mix poorly, and that call warns.",
-        ["options", "first call, s", "second call, s", "least ESS"],
-        [first_call(name) for name in ON_IRIS],
-    )
-    return [against, cold]
+    return [against]
 
 
 if __name__ == "__main__":

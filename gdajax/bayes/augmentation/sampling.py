@@ -87,6 +87,7 @@ def gibbs(
         ConvergenceWarning: if `info.converged` is False.
 
     Example:
+        >>> import jax
         >>> x, y = [[-2.0, 0.0], [0.0, 1.0], [0.0, float("nan")], [2.0, 3.0]], [0, 0, 1, 1]
         >>> draws, info = jax.eval_shape(lambda key: gibbs(key, x, y, df=4), jax.random.key(0))
         >>> draws

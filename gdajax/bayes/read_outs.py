@@ -13,13 +13,9 @@ from gdajax.models.student import Student
 type Draw = Params | Student | Mixture
 
 
-def _by_place(model: Mixture, values: Array) -> Array:
-    return values.reshape(*model.mixing.shape, *values.shape[model.mixing.ndim - 1 :])
-
-
 def _tails(model: Draw) -> dict[str, Array]:
     if isinstance(model, Mixture) and isinstance(model.components, Student):
-        return {"df": _by_place(model, model.components.df)[..., 0]}
+        return {"df": model.by_class(model.components.df)[..., 0]}
     return {"df": model.df} if isinstance(model, Student) else {}
 
 
@@ -29,9 +25,9 @@ def _invariants(model: Mixture, *, centred: bool = False) -> dict[str, Array]:
     With `centred`, the means are measured from the origin, and so keep all their digits.
     """
     weights, parts = model.mixing[..., None], model.component_params
-    offsets = _by_place(model, parts.offsets)
+    offsets = model.by_class(parts.offsets)
     centres = (weights * offsets).sum(-2)
-    spreads = _by_place(model, parts.variances) + (offsets - centres[..., None, :]) ** 2
+    spreads = model.by_class(parts.variances) + (offsets - centres[..., None, :]) ** 2
     return {
         "class_means": centres if centred else model.origin.place(centres),
         "class_scales": jnp.sqrt((weights * spreads).sum(-2)),
@@ -55,7 +51,7 @@ def read_outs(model: Draw) -> dict[str, Array]:
     values = {"class_prior": model.class_prior, **_tails(model)}
     if not isinstance(model, Mixture):
         return values | _gaussians(model.params if isinstance(model, Student) else model)
-    parts = {n: _by_place(model, v) for n, v in _gaussians(model.component_params).items()}
+    parts = {n: model.by_class(v) for n, v in _gaussians(model.component_params).items()}
     return values | parts | {"mixing": model.mixing, **_invariants(model)}
 
 

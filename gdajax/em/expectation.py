@@ -21,7 +21,7 @@ from gdajax._kernels.components import (
     component_sums,
 )
 from gdajax._kernels.devices import Axes, total
-from gdajax.covariance import DiagonalFactor, FullFactor
+from gdajax.covariance import DiagonalFactor, Factor, FullFactor
 from gdajax.em.maximization import Expected
 from gdajax.fitting.stats import Stats, no_rounding
 from gdajax.kinds import KindLike, structure_of
@@ -55,6 +55,14 @@ class Design:
         return total(class_totals(values, self.blocks.classes, len(self.centres)), self.axes)
 
 
+def whitening_of(factor: Factor) -> Array:
+    """The matrices W as a `Metric` takes them: whole, or their diagonals."""
+    if isinstance(factor, FullFactor):
+        return jnp.tril(factor.whitening)
+    assert isinstance(factor, DiagonalFactor)
+    return factor.whiten(jnp.ones_like(factor.support.mask)[None, None])[:, 0]
+
+
 class Components(NamedTuple):
     """A model as the blocks meet it. An axis of length 1 is shared."""
 
@@ -70,13 +78,8 @@ class Components(NamedTuple):
     @classmethod
     def of(cls, params: Params, design: Design, shared: Sharing) -> Self:
         """From K·M components whose prior is their share of all rows."""
-        num_classes, factor = len(design.centres), params.factor
-        if isinstance(factor, FullFactor):
-            whitening = jnp.tril(factor.whitening)
-            diagonals = arithmetic.diagonals(whitening)
-        else:
-            assert isinstance(factor, DiagonalFactor)
-            whitening = diagonals = factor.whiten(jnp.ones_like(params.offsets[:1, None]))[:, 0]
+        num_classes, whitening = len(design.centres), whitening_of(params.factor)
+        diagonals = arithmetic.diagonals(whitening) if whitening.ndim == 3 else whitening
         ratios = diagonals * design.sds[None]
         constants = jnp.maximum(log(params.class_prior), NEVER)
         constants += jnp.log(jnp.where(ratios == 0, 1, ratios)).sum(-1)

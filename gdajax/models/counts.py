@@ -105,6 +105,6 @@ def _mixture_parameters(model: Mixture) -> Array:
     distinct = _wide(tied if model.shared else model.num_components)
     total = count - 1 + count * width + kind_of(model.kind).total_parameters(width, distinct)
     if isinstance(model.components, Student):
-        df = model.components.df.reshape(model.mixing.shape)[..., 0]
+        df = model.by_class(model.components.df)[..., 0]
         total += _free_df(model.present, df, model.shared is True)
     return total

@@ -95,33 +95,34 @@ class Mixture(Model):
         parts = replace(own, params=params) if isinstance(own, Student) else params
         return replace(self, components=parts)
 
-    def _by_class(self, values: Array) -> Array:
+    def by_class(self, values: Array) -> Array:
+        """Values of the components, `(*batch, K·M, ...)`, as `(*batch, K, M, ...)`."""
         return values.reshape(*self.mixing.shape, *values.shape[self.mixing.ndim - 1 :])
 
     @property
     def means(self) -> Float[Array, "*batch k m d"]:
         """The components' means in the user's units."""
-        return self._by_class(self.components.means)
+        return self.by_class(self.components.means)
 
     @property
     def covariances(self) -> Float[Array, "*batch k m d d"]:
         """The components' covariances as dense matrices, built on request."""
-        return self._by_class(self.components.covariances)
+        return self.by_class(self.components.covariances)
 
     @property
     def variances(self) -> Float[Array, "*batch k m d"]:
         """The diagonals of the covariances."""
-        return self._by_class(self.components.variances)
+        return self.by_class(self.components.variances)
 
     @property
     def shrinkage(self) -> Float[Array, "*batch k m"]:
         """The regularizer's intensity; 0 without one."""
-        return self._by_class(self.component_params.shrinkage)
+        return self.by_class(self.component_params.shrinkage)
 
     @property
     def fallback(self) -> Float[Array, "*batch k m"]:
         """The share of each covariance that was replaced because a whole class was singular."""
-        return self._by_class(self.component_params.fallback)
+        return self.by_class(self.component_params.fallback)
 
     @property
     def num_components(self) -> Int[Array, "*batch k"]:

@@ -30,7 +30,7 @@ def gaussians_of(model: Params | Mixture) -> Params:
 def with_gaussians[M: (Params, Mixture)](model: M, **changes: Any) -> M:
     """The model with some fields of `gaussians_of(model)` changed."""
     if isinstance(model, Mixture):
-        changes = {"components": replace(model.component_params, **changes)}
+        return model.with_component_params(replace(model.component_params, **changes))
     return replace(model, **changes)
 
 

@@ -27,8 +27,8 @@ from gdajax._kernels.components import Metric, component_gaps, component_product
 from gdajax._kernels.missing import split_residuals
 from gdajax._kernels.variates import as_normals, log_mean_squares, uniforms
 from gdajax.bayes.augmentation.parameters import DF_RATE, Completed, Hierarchy, State, finite_df
-from gdajax.covariance import FullFactor, StoredCovariance
-from gdajax.em.expectation import NEVER, Components, joint_scores
+from gdajax.covariance import StoredCovariance
+from gdajax.em.expectation import NEVER, Components, joint_scores, whitening_of
 from gdajax.kinds import structure_of
 from gdajax.models import Sharing
 from gdajax.models.student import log_constant, log_kernel
@@ -179,11 +179,7 @@ def _constants(df: Array, width: int) -> Array:
 
 
 def _components(prior: Hierarchy, table: Table, state: State) -> Components:
-    factor, shape = state.factor, state.mixing.shape
-    if isinstance(factor, FullFactor):
-        whitening = factor.whitening
-    else:
-        whitening = factor.whiten(jnp.ones_like(state.offsets[:1, None]))[:, 0]
+    factor, shape, whitening = state.factor, state.mixing.shape, whitening_of(state.factor)
     whitening = whitening.reshape(1 if prior.shared is True else shape[0], -1, *whitening.shape[1:])
     means = state.offsets.reshape(*shape, -1) - table.centres[:, None]
 
